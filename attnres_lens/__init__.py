@@ -1,0 +1,80 @@
+"""See how a transformer mixes information across depth. Importing this package does not import torch."""
+
+from typing import TYPE_CHECKING
+
+from attnres_lens import lazy
+from attnres_lens.errors import (
+    InputError,
+    LensError,
+    LensWarning,
+    NotFoundError,
+    OccupiedError,
+    StoreError,
+    WiringError,
+)
+
+if TYPE_CHECKING:
+    from attnres_lens import analysis, models, plot
+    from attnres_lens.hooks.auditing.checks import audit
+    from attnres_lens.hooks.capturing import capture, find_wiring
+    from attnres_lens.hooks.recording.lightning_callback import LightningCallback
+    from attnres_lens.hooks.recording.recorder import Recorder
+    from attnres_lens.hooks.recording.trainer_callback import TrainerCallback
+    from attnres_lens.hooks.wiring import Reader, Source, Wiring
+    from attnres_lens.loading import load_model
+    from attnres_lens.series import capture_checkpoints
+    from attnres_lens.store import open_run, open_runs, save_run
+
+__all__ = [
+    "InputError",
+    "LensError",
+    "LensWarning",
+    "LightningCallback",
+    "NotFoundError",
+    "OccupiedError",
+    "Reader",
+    "Recorder",
+    "Source",
+    "StoreError",
+    "TrainerCallback",
+    "Wiring",
+    "WiringError",
+    "analysis",
+    "audit",
+    "capture",
+    "capture_checkpoints",
+    "find_wiring",
+    "load_model",
+    "models",
+    "open_run",
+    "open_runs",
+    "plot",
+    "save_run",
+]
+
+__getattr__ = lazy.exports(
+    __name__,
+    {
+        "LightningCallback": ".hooks.recording.lightning_callback",
+        "Reader": ".hooks.wiring",
+        "Recorder": ".hooks.recording.recorder",
+        "Source": ".hooks.wiring",
+        "TrainerCallback": ".hooks.recording.trainer_callback",
+        "Wiring": ".hooks.wiring",
+        "analysis": ".analysis",
+        "audit": ".hooks.auditing.checks",
+        "capture": ".hooks.capturing",
+        "capture_checkpoints": ".series",
+        "find_wiring": ".hooks.capturing",
+        "load_model": ".loading",
+        "models": ".models",
+        "open_run": ".store",
+        "open_runs": ".store",
+        "plot": ".plot",
+        "save_run": ".store",
+    },
+)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,168 @@
+"""What a record holds: every name, its dimensions and its definition, said once."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Literal, get_args
+
+import numpy as np
+import xarray as xr
+
+FORMAT_VERSION = 1
+
+Stat = Literal["mean", "median", "max", "first"]
+STATS: tuple[Stat, ...] = get_args(Stat)
+
+Scheme = Literal["standard", "scaled", "full", "block", "static", "other"]
+
+EMBED = "embed"
+FINAL = "final"
+
+#: With fewer channels than this left over after the sources, a fit has too few residuals to judge itself by.
+SPARE_CHANNELS = 16
+
+#: A difference counts as real from this many standard errors.
+SIGNIFICANT = 4
+
+
+class Status(IntEnum):
+    """Why a cell of the mixing matrix has a value, or has none."""
+
+    MEASURED = 0
+    NOT_VISIBLE = 1
+    UNKNOWN = 2
+    NOT_FINITE = 3
+
+
+@dataclass(frozen=True)
+class Definition:
+    dims: tuple[str, ...]
+    long_name: str
+    text: str
+
+
+def _define(dims: str, long_name: str, text: str) -> Definition:
+    return Definition(tuple(dims.split()), long_name, text)
+
+
+VARIABLES: dict[str, Definition] = {
+    "mixing": _define("reader source", "mixing coefficient", "Mean over tokens of M, where h = Σ M_i v_i."),
+    "mixing_std": _define(
+        "reader source", "spread of mixing", "Standard deviation of M over tokens, with rounding noise taken out."
+    ),
+    "mixing_error": _define(
+        "reader source",
+        "standard error of mixing",
+        "Median over tokens of the standard error of one token's coefficient; 0 where the model reports M.",
+    ),
+    "status": _define(
+        "reader source",
+        "status of mixing",
+        "0 measured, 1 not visible to this reader, 2 cannot be known, 3 not finite.",
+    ),
+    "alpha": _define(
+        "reader block",
+        "depth-attention weight",
+        "Mean over tokens of the softmax weight. An unfinished block uses its own column.",
+    ),
+    "alpha_std": _define(
+        "reader block", "spread of alpha", "Standard deviation of alpha over tokens, with rounding noise taken out."
+    ),
+    "alpha_entropy": _define("reader", "entropy of alpha", "Mean over tokens of each token's entropy, in nats."),
+    "contribution": _define("reader source", "contribution", "Mean over tokens of ‖M_i v_i‖ / ‖h‖."),
+    "unexplained": _define("reader", "unexplained share", "Median over tokens of ‖h − Σ M_i v_i‖ / ‖h‖."),
+    "unexplained_limit": _define(
+        "reader", "limit of the unexplained share", "The most that rounding in the model's dtype can leave unexplained."
+    ),
+    "input_rms": _define(
+        "reader stat", "RMS of the reader's input", "Per-token RMS of h, before the PreNorm; NaN where a norm hides it."
+    ),
+    "output_rms": _define("source stat", "RMS of the sublayer's output", "Per-token RMS of v."),
+    "block_rms": _define(
+        "source stat",
+        "RMS of the block's running sum",
+        "Per-token RMS of the block's sum once this source is added; without blocks, of all sources so far.",
+    ),
+    "output_grad_rms": _define(
+        "source stat",
+        "RMS of the output's gradient",
+        "Per-token RMS of ∂loss/∂v for the step's mean loss, times n_tokens.",
+    ),
+    "param_grad_norm": _define(
+        "source",
+        "norm of the parameters' gradient",
+        "L2 norm over the sublayer's trainable parameters, without its PreNorm and depth query; unscaled, before "
+        "clipping. Where source_tied is set, it includes the share of the parameters' other uses.",
+    ),
+    "train_grad_norm": _define(
+        "source",
+        "norm of the training gradient",
+        "As param_grad_norm, but from .grad after the step's last backward pass, so always of the training batch.",
+    ),
+    "query": _define("reader channel", "effective query", "The pseudo-query times its key norm's gain."),
+    "query_grad_norm": _define("reader", "norm of the query's gradient", "L2 norm of ∂loss/∂(effective query)."),
+    "loss": _define("", "loss", "The loss of these gradients, where known."),
+    "n_tokens": _define("", "real tokens", "Tokens measured, without padding."),
+    "n_solved": _define("", "sampled tokens", "Tokens on which M, and all that derives from it, was taken."),
+    "tokens_seen": _define("", "tokens seen", "Tokens trained on before this step, where known."),
+    "overflow": _define("", "loss-scale overflow", "Whether the scaled gradients overflowed at this step."),
+    "fingerprint": _define("", "fingerprint of the weights", "Equal for equal weights. Not taken by the recorder."),
+    "token_mixing": _define("token reader source", "mixing coefficient", "One token's M."),
+    "token_mixing_error": _define(
+        "token reader source", "standard error of mixing", "Standard error of one token's coefficient."
+    ),
+    "token_contribution": _define("token reader source", "contribution", "One token's ‖M_i v_i‖ / ‖h‖."),
+    "token_alpha": _define("token reader block", "depth-attention weight", "One token's softmax weights."),
+    "token_unexplained": _define("token reader", "unexplained share", "One token's ‖h − Σ M_i v_i‖ / ‖h‖."),
+    "token_id": _define("token", "token id", "The token's id; −1 where the input has none."),
+    "token_text": _define("token", "token text", "The token as text; empty without a tokenizer."),
+    "token_position": _define("token", "position", "Place among its sequence's real tokens; −1 in an unused slot."),
+    "token_sequence": _define("token", "sequence", "Which sequence of the step the token is in; −1 in an unused slot."),
+}
+
+COORDINATES: dict[str, Definition] = {
+    "source": _define("source", "source", "The embedding, then each sublayer's output, in order of depth."),
+    "source_kind": _define("source", "kind of source", "embed, attn, mlp, or another sublayer's own name."),
+    "source_layer": _define("source", "layer of source", "Counted from 0; −1 for the embedding."),
+    "source_block": _define("source", "block of source", "Empty where the model has no blocks."),
+    "source_tied": _define(
+        "source", "shared parameters", "Whether its parameters are also used elsewhere, as a tied embedding's are."
+    ),
+    "reader": _define("reader", "reader", "Each place where sources are mixed, in order of depth."),
+    "reader_kind": _define("reader", "kind of reader", "attn, mlp, final, or another sublayer's own name."),
+    "reader_layer": _define("reader", "layer of reader", "Counted from 0; the final reader follows the last layer."),
+    "reader_depth": _define("reader", "depth of reader", "How many sublayers have run before it."),
+    "reader_newest": _define("reader", "newest source", "The latest source that can reach it."),
+    "reader_normed": _define(
+        "reader",
+        "seen only after a norm",
+        "The norm hides its row's scale, which is set so that alpha sums to 1 or else the embedding's coefficient is 1.",
+    ),
+    "n_visible": _define("reader", "visible blocks", "How many blocks it sees; without blocks, how many sources."),
+    "block": _define("block", "block", "Sources that are summed and weighed as one."),
+    "stat": _define("stat", "statistic", "Over real tokens; first is the mean over each sequence's first token."),
+}
+
+
+def listed(names: Iterable[Any]) -> str:
+    """Names for a message, cut short if there are many."""
+    labels = [str(it) for it in names]
+    return ", ".join(labels if len(labels) <= 12 else [*labels[:9], f"… {labels[-1]} ({len(labels)} in all)"])
+
+
+def make_record(values: Mapping[str, Any], coords: Mapping[str, Any], attrs: Mapping[str, Any]) -> xr.Dataset:
+    """Give plain arrays their dimensions and definitions."""
+
+    def label(arrays: Mapping[str, Any], definitions: Mapping[str, Definition]) -> dict[str, xr.Variable]:
+        return {
+            name: xr.Variable(it.dims, np.asarray(arrays[name]), {"long_name": it.long_name, "definition": it.text})
+            for name, it in definitions.items()
+            if name in arrays
+        }
+
+    record = xr.Dataset(label(values, VARIABLES), label(coords, COORDINATES), dict(attrs))
+    record["status"].attrs |= {
+        "flag_values": [status.value for status in Status],
+        "flag_meanings": " ".join(status.name.lower() for status in Status),
+    }
+    return record
