@@ -1,0 +1,21 @@
+"""Runs on disk. The only code that touches zarr."""
+
+from attnres_lens.store.paths import require_free, set_aside
+from attnres_lens.store.reading import find_runs, open_run, open_runs
+from attnres_lens.store.root import is_run, last_commit
+from attnres_lens.store.saving import report_identical, save_run
+from attnres_lens.store.writer import RunWriter, scalar_key
+
+__all__ = [
+    "RunWriter",
+    "find_runs",
+    "is_run",
+    "last_commit",
+    "open_run",
+    "open_runs",
+    "report_identical",
+    "require_free",
+    "save_run",
+    "scalar_key",
+    "set_aside",
+]

@@ -1,0 +1,44 @@
+"""Who may write where: one writer to a run, and nothing overwritten."""
+
+import tempfile
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from attnres_lens.errors import OccupiedError
+from attnres_lens.store import root
+
+SHELF = ".set-aside"
+LOCK_FILE = ".writer.lock"
+
+
+def lock(path: Path) -> FileLock:
+    """Become a run's only writer. The system frees the lock if the process dies."""
+    held = FileLock(path / LOCK_FILE, thread_local=False)
+    try:
+        held.acquire(blocking=False)
+    except Timeout:
+        raise OccupiedError(f"Another writer is recording to {path}. Wait for it, or choose another path.") from None
+    return held
+
+
+def require_free(path: Path) -> None:
+    """Refuse a path where anything would be overwritten."""
+    if path.exists() and (
+        not path.is_dir() or any(entry.name not in (LOCK_FILE, f"{root.METADATA}.partial") for entry in path.iterdir())
+    ):
+        what = "already holds a run" if root.is_run(path) else "exists and is not a run"
+        raise OccupiedError(f"{path} {what}; it is never overwritten. Choose another path, or move it away.")
+
+
+def shelf_for(path: Path) -> Path:
+    """A new path for what a run sets aside, in a hidden folder beside it where `find_runs` does not look."""
+    shelf = path.parent / SHELF
+    shelf.mkdir(exist_ok=True)
+    return Path(tempfile.mkdtemp(prefix=f"{path.stem}-", dir=shelf)) / path.name
+
+
+def set_aside(path: Path) -> Path:
+    """Move a run that nobody is writing out of the way."""
+    lock(path).release()
+    return path.rename(shelf_for(path))
