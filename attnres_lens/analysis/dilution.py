@@ -1,0 +1,41 @@
+"""How much of a reader's input comes from the newest source, and from the embedding."""
+
+import xarray as xr
+
+from attnres_lens.schema import EMBED
+
+
+def newest_contribution(record: xr.Dataset) -> xr.DataArray:
+    """`contribution` of the latest source that can reach each reader. Under PreNorm dilution it falls with depth."""
+    return _along_readers(
+        record["contribution"].sel(source=record["reader_newest"]), "contribution of the newest source"
+    )
+
+
+def embedding_contribution(record: xr.Dataset) -> xr.DataArray:
+    """`contribution` of the embedding to each reader."""
+    first = record["source"].values[0] if EMBED not in record["source"] else EMBED
+    return _along_readers(record["contribution"].sel(source=first), "contribution of the embedding")
+
+
+def _along_readers(values: xr.DataArray, long_name: str) -> xr.DataArray:
+    return values.drop_vars([it for it in values.coords if str(it).startswith("source")]).assign_attrs(
+        long_name=long_name
+    )
+
+
+def headline(record: xr.Dataset) -> dict[str, float]:
+    """A few numbers of one record, for a logger. Means leave out the readers that see a single block."""
+    choosing = record["n_visible"] > 1
+    median = record.sel(stat="median")
+    numbers = {
+        "final_input_rms": median["input_rms"].isel(reader=-1),
+        "max_output_rms": median["output_rms"].max(skipna=False),
+        "newest_contribution": newest_contribution(record).where(choosing).mean(),
+        "embedding_contribution": embedding_contribution(record).where(choosing).mean(),
+        "param_grad_norm": (record["param_grad_norm"] ** 2).sum(min_count=1) ** 0.5,
+        "unexplained": record["unexplained"].max(),
+    }
+    if "alpha_entropy" in record:
+        numbers["alpha_entropy"] = record["alpha_entropy"].where(choosing).mean()
+    return {name: float(value) for name, value in numbers.items()}

@@ -1,0 +1,1 @@
+"""From a running torch model to labelled records. Tensors stop here."""

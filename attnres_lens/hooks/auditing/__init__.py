@@ -1,0 +1,1 @@
+"""How a model's residuals depart from the paper."""

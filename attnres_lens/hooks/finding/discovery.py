@@ -1,0 +1,106 @@
+"""Finding any model's wiring by measurement."""
+
+from attnres_lens.errors import WiringError
+from attnres_lens.hooks.finding.graph import Edge
+from attnres_lens.hooks.finding.scene import Scene, View, shapes
+from attnres_lens.hooks.finding.sources import Span, find_stream
+from attnres_lens.hooks.finding.structure import (
+    Read,
+    Structure,
+    Sublayer,
+    find_embedding,
+    find_reads,
+    outermost,
+    template,
+)
+from attnres_lens.hooks.finding.trace import Sighting, Trace
+
+HOW_TO_WIRE = (
+    "Name the modules yourself: wiring=al.Wiring(reads=['layers.*.norm', 'final_norm'], writes=['layers.*.fn']), where "
+    "reads are modules whose input is a mix of earlier outputs, and writes are modules whose output is one sublayer's "
+    "own, before it is added to anything. Magnitudes and gradients are then recorded even where mixing is not."
+)
+
+
+def discover(trace: Trace) -> tuple[Scene, Structure]:
+    for shape in shapes(trace):
+        scene = Scene(trace, shape)
+        if span := find_stream(scene):
+            return scene, _structure(scene, span)
+    if broken := next((it for it in trace.sightings if it.edge and not it.tensor.isfinite().all()), None):
+        raise WiringError(
+            f"The model cannot be wired: its values are not finite from {broken.visit.path} on. {HOW_TO_WIRE}"
+        )
+    seen = ", ".join(dict.fromkeys(it.visit.path for it in trace.sightings if len(it.visit.path.split(".")) <= 4))
+    raise WiringError(
+        "The model cannot be wired: no tensor that a hook can see is a mix of an embedding and a sublayer's output. "
+        f"Modules that ran: {seen[:400] or 'none'}. {HOW_TO_WIRE}"
+    )
+
+
+def _structure(scene: Scene, found: Span) -> Structure:
+    # A source that nothing reads leaves no evidence, nor do sources that outnumber the channels. Their like in
+    # other layers shows where they are.
+    templates = {template(it) for it in found.sources[1:]}
+    alike = [it for it in scene.sightings if template(it) in templates and it.time > found.sources[0].time]
+    span = Span(scene, found.sources[:1])
+    sublayers: list[Sublayer] = []
+    claimed: set[Edge] = set()
+    for source in sorted({*found.sources[1:], *alike}, key=lambda it: it.time):
+        since = sublayers[-1].source.time if sublayers else -1
+        if span.full:
+            known = {template(read.sighting) for it in sublayers for read in it.reads}
+            reads = [_plain(scene, it) for it in _between(scene, since, source.time) if template(it) in known]
+        else:
+            reads = find_reads(scene, span, source.edge, source.time, claimed)
+            reads = reads or _latest_mix(scene, span, since, source)
+        # The two halves of a parallel layer may share one norm.
+        reads = reads or (sublayers[-1].reads if sublayers else [])
+        sublayers.append(Sublayer(outermost(scene, source, reads), reads))
+        span.add(source)
+
+    last = sublayers[-1].source
+    end = scene.sightings[-1].time + 1
+    if span.full:
+        norms = [it for it in _between(scene, last.time, end) if it.side == "input" and it.visit in scene.norms]
+        final = [_plain(scene, it) for it in norms[-1:]]
+    else:
+        final = find_reads(scene, span, scene.trace.output, end, claimed)[-1:]
+    first = sublayers[0].reads[0].sighting if sublayers[0].reads else found.sources[0]
+    structure = Structure(*find_embedding(scene, found.sources[0], first.time), sublayers, final)
+    _require_unbroken(scene, structure)
+    return structure
+
+
+def _between(scene: Scene, start: int, stop: int) -> list[Sighting]:
+    return [it for it in scene.sightings if start < it.time < stop]
+
+
+def _plain(scene: Scene, sighting: Sighting) -> Read:
+    return Read(sighting, View(scene.values(sighting)))
+
+
+def _latest_mix(scene: Scene, span: Span, since: int, source: Sighting) -> list[Read]:
+    """For a sublayer that runs without gradients, where the graph shows no way back: the last mix to enter a norm."""
+    inputs = [it for it in _between(scene, since, source.time) if it.side == "input" and it.visit in scene.norms]
+    return [_plain(scene, it) for it in inputs if span.unexplained(scene.values(it)) < scene.tolerance][-1:]
+
+
+def _require_unbroken(scene: Scene, structure: Structure) -> None:
+    """The stream must reach the output, with no other stream beginning on the way."""
+    final = structure.final[0].sighting if structure.final else None
+    last = structure.sublayers[-1].source
+    reached = final is not None and (final.time > last.time or final.edge == last.edge)
+    if reached and final is not None and not find_stream(scene, after=final.time):
+        return
+    explained = [it for it in structure.sublayers if final is None or it.source.time < final.time]
+    found = "\n".join(
+        f"  {', '.join(read.sighting.visit.path for read in it.reads) or '?'} -> {it.source.visit.path}"
+        for it in explained
+    )
+    where = f"after {final.visit.path}" if final else "at the model's output"
+    raise WiringError(
+        f"The model cannot be wired: {where}, the stream is no longer a weighted sum of sublayer outputs. That is so "
+        "in a PostNorm model, which normalises the stream itself, in a model with two stacks, and where an output is "
+        f"changed channel by channel outside any module. Found so far (reader -> source):\n{found}\n{HOW_TO_WIRE}"
+    )

@@ -1,0 +1,120 @@
+"""From sources to whole sublayers: where each reads, where its output is best seen, and which embedding feeds them."""
+
+import re
+from dataclasses import dataclass, field
+
+from attnres_lens.hooks.finding.graph import Edge, descends, walk_back
+from attnres_lens.hooks.finding.scene import Scene, View
+from attnres_lens.hooks.finding.sources import Span
+from attnres_lens.hooks.finding.trace import Sighting
+
+
+@dataclass(frozen=True, eq=False)
+class Read:
+    sighting: Sighting
+    view: View
+
+
+@dataclass
+class Sublayer:
+    source: Sighting
+    reads: list[Read] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Structure:
+    embed: Sighting
+    embed_has_grad: bool
+    """False if `embed` is only a copy, which part of the gradient passes by."""
+    sublayers: list[Sublayer]
+    final: list[Read]
+
+    @property
+    def sources(self) -> list[Sighting]:
+        return [self.embed, *(it.source for it in self.sublayers)]
+
+    @property
+    def reads(self) -> list[Read]:
+        return [*(read for sublayer in self.sublayers for read in sublayer.reads), *self.final]
+
+
+def template(sighting: Sighting) -> tuple:
+    """What the same place in every layer has in common."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", sighting.visit.path), sighting.visit.call, sighting.side, sighting.key
+
+
+def find_reads(scene: Scene, span: Span, start: Edge | None, before: int, claimed: set[Edge]) -> list[Read]:
+    """Walk back from a tensor to the first mixes of sources that it meets. `claimed` gains what was passed."""
+    views: dict[Edge, View] = {}
+    sources = {it.edge for it in span.sources}
+
+    def stop(edge: Edge) -> bool:
+        # A norm without gain leaves a mix a mix, but the reader is what went into it.
+        may_be_read = edge in scene.at and (edge in sources or edge not in scene.norm_outputs)
+        if edge not in claimed and may_be_read and (view := span.view_of(scene.at[edge][0])):
+            views[edge] = view
+        return edge in views or edge in claimed
+
+    walk = walk_back(start, stop)
+    claimed |= walk.passed
+    on_the_way = walk.passed | {start}
+    reads = [_read(scene, edge, view, on_the_way, before, edge in sources) for edge, view in views.items()]
+    return sorted(reads, key=lambda it: it.sighting.time)
+
+
+def _read(scene: Scene, edge: Edge, view: View, on_the_way: set, before: int, is_source: bool) -> Read:
+    """Of the hooks that see this tensor, the one on the module that takes it into this sublayer."""
+    sightings = [it for it in scene.at[edge] if it.time < before]
+    consumers = [
+        it
+        for it in sightings
+        if it.side == "input"
+        and any(out.side == "output" and out.edge in on_the_way and out.time <= before for out in it.visit.sightings)
+    ]
+    norms = [it for it in consumers if it.visit in scene.norms]
+    return read_of(scene, (norms or consumers or sightings[-1:])[0], view, is_source)
+
+
+def read_of(scene: Scene, sighting: Sighting, view: View, is_source: bool) -> Read:
+    """A tensor with an RMS of 1 is not behind a norm if it is a source itself, or is about to enter one."""
+    enters_norm = sighting.side == "input" and sighting.visit in scene.norms
+    return Read(sighting, View(view.values) if (is_source or enters_norm) and not view.gain else view)
+
+
+def outermost(scene: Scene, source: Sighting, reads: list[Read]) -> Sighting:
+    """Follow an output through the modules that enclose it or pass it on. In training, one of them may drop out."""
+    best = current = source
+    for later in scene.sightings[scene.sightings.index(source) + 1 :]:
+        if later.side == "input" or later.visit is current.visit:
+            continue
+        encloses = later.visit.encloses(current.visit)
+        passes_on = later.visit not in scene.norms and not any(True for _ in later.visit.module.parameters())
+        if not ((encloses or passes_on) and scene.parallel(current, later)):
+            break
+        holds_reader = any(
+            later.visit.encloses(it.sighting.visit) and later.visit is not it.sighting.visit for it in reads
+        )
+        if not (holds_reader and later.edge == current.edge) and (encloses or later.edge == current.edge):
+            best = later
+        current = later
+    return best
+
+
+def find_embedding(scene: Scene, first: Sighting, before: int) -> tuple[Sighting, bool]:
+    """The last form of the embedding that all of the stream is computed from, and whether there is one.
+
+    In AttnRes the first reader equals the embedding, but later readers pass it by, and so does most of the gradient.
+    """
+    forms = [it for it in scene.sightings if it.time <= before and scene.parallel(first, it)]
+    output = scene.trace.output
+    origin = next((it for it in forms if it.edge), None)
+    if origin is None:
+        return first, False
+    # If the tensor before the first hook is used elsewhere too, that hook has only a copy.
+    above = [it for it in origin.edge[0].next_functions if it[0] is not None and not hasattr(it[0], "variable")]  # type: ignore[index]
+    is_copy = origin.side == "input" and bool(above) and all(descends(output, it, barred=origin.edge) for it in above)
+    for form in reversed(forms):
+        if form.edge and (form.edge == origin.edge or not descends(output, origin.edge, barred=form.edge)):
+            # The last hook to see it comes after any dropout, so it sees what enters the stream in training too.
+            return form, not is_copy
+    return origin, False

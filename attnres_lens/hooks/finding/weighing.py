@@ -1,0 +1,201 @@
+"""Whether a traced model weighs blocks by a softmax: which blocks, with which queries, and over what values."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations, pairwise
+
+import numpy as np
+import torch
+
+from attnres_lens.hooks.finding.graph import walk_back
+from attnres_lens.hooks.finding.scene import Scene
+from attnres_lens.hooks.finding.structure import Read, Structure
+from attnres_lens.hooks.rows import Weights, block_weights, fits_softmax, spans
+from attnres_lens.hooks.solver import solve
+from attnres_lens.hooks.wiring import block_name
+from attnres_lens.schema import EMBED
+
+COMMON_EPS = (1e-6, 1e-5, 1e-8, float(np.finfo(np.float32).eps), 1e-12, 0.0)
+MAX_QUERY_PARTS = 8
+
+
+@dataclass(frozen=True)
+class Query:
+    parameters: tuple[str, ...]
+    scale: float
+
+
+@dataclass(frozen=True)
+class Softmax:
+    value_eps: float | None
+    holds: list[bool]
+    """For each reader."""
+    queries: list[Query | None]
+
+
+class Mixes:
+    """The mixing matrix of a trace, per token."""
+
+    def __init__(self, scene: Scene, structure: Structure) -> None:
+        self.scene, self.structure = scene, structure
+        self.reads = structure.reads
+        self.slack = 10 * scene.tolerance if scene.tolerance < 1e-3 else scene.tolerance
+        self._sources = [scene.values(it) for it in structure.sources]
+        self.n_seen = [max(1, sum(it.time <= read.sighting.time for it in structure.sources)) for read in self.reads]
+        fit = solve(
+            self._sources,
+            [it.view.values for it in self.reads],
+            self.n_seen,
+            normed=[it.view.normed for it in self.reads],
+        )
+        arrays = {name: value.numpy() for name, value in vars(fit).items()}
+        self.explained = [not it > scene.tolerance for it in np.median(arrays["unexplained"], axis=0)]
+        rows = [Weights.of(arrays, reader, n_seen) for reader, n_seen in enumerate(self.n_seen)]
+        self.rows = [row if fine else row.blanked() for row, fine in zip(rows, self.explained, strict=True)]
+
+    @cached_property
+    def shapes(self) -> list[Weights]:
+        """Each row over its largest coefficient, which is all that a reader behind a norm shows."""
+        sizes = [np.fmax.reduce(np.abs(row.value), axis=1, keepdims=True) for row in self.rows]
+        return [row.scaled(1 / np.where(size > 0, size, np.nan)) for row, size in zip(self.rows, sizes, strict=True)]
+
+    def varies(self, weights: Weights) -> bool:
+        """Whether any of the weights depends on the token."""
+        neighbours = Weights(np.roll(weights.value, 1, axis=0), np.roll(weights.error, 1, axis=0))
+        return bool(weights.differs(neighbours, self.slack).any())
+
+    def block_sums(self, blocks: Sequence[str]) -> np.ndarray:
+        """[token, source, d]: the block's running sum once each source is added."""
+        stacked = torch.stack(self._sources, dim=1)
+        return torch.cat([stacked[:, span].cumsum(dim=1) for span in spans(blocks)], dim=1).numpy()
+
+    def block_rms(self, blocks: Sequence[str]) -> np.ndarray:
+        return np.sqrt((self.block_sums(blocks) ** 2).mean(axis=-1))
+
+    def find_blocks(self) -> tuple[int | None, list[str]]:
+        """The block size if there is a regular one, and each source's block."""
+        n_sources = len(self._sources)
+        starts: dict[int, bool] = {}  # whether a source begins a block, where any reader tells
+        for shape in self.shapes:
+            steps = shape[1:].differs(shape[:-1], self.slack)
+            known = np.isfinite(shape.value).mean(axis=0) > 0.5
+            for index in np.flatnonzero(known[1:] & known[:-1]) if steps.any() else []:
+                starts[index + 1] = starts.get(index + 1, False) or bool(steps[index])
+        if not starts:  # uniform weights hide the boundaries, but 1 / M counts the blocks
+            counts = {n: 1 / np.median(row.value[:, 0]) for n, row in zip(self.n_seen, self.rows, strict=True)}
+            starts = {n - 1: counts[n] - counts[n - 1] > 0.5 for n in counts if n - 1 in counts}
+        for size in range(1, n_sources):
+            if all(begins == ((index - 1) % size == 0) for index, begins in starts.items()):
+                return size, [block_name(index, size) for index in range(n_sources)]
+        numbers = np.cumsum([not starts.get(1, True), *(starts.get(index, False) for index in range(1, n_sources))])
+        return None, [f"block.{number}" if number else EMBED for number in numbers]
+
+    def find_softmax(self, blocks: Sequence[str]) -> Softmax | None:
+        """None unless most readers with a choice of blocks weigh them by a softmax."""
+        sums, rms = self.block_sums(blocks), self.block_rms(blocks)
+        choosing = [index for index, n_seen in enumerate(self.n_seen) if blocks[n_seen - 1] != blocks[0]]
+        measured = [index for index in choosing if np.isfinite(self.rows[index].value).all(axis=1).any()]
+        for value_eps in (None, self._best_eps(blocks, rms)):
+            alphas = [self._alpha(index, blocks, rms, value_eps) for index in range(len(self.rows))]
+            holds = [self._holds(index, blocks, rms, value_eps) for index in range(len(self.rows))]
+            good = [index for index in measured if holds[index]]
+            if 2 * len(good) < len(measured) or not good:
+                continue
+            queries = [
+                self._query(self.reads[index], alphas[index], blocks, sums) if index in good else None
+                for index in range(len(self.rows))
+            ]
+            # Any positive row behind a norm can be scaled to a sum of 1, and a Highway's rows have that sum too.
+            in_doubt = all(self.reads[index].view.normed for index in good) or self._is_recurrence(good)
+            if any(queries) or not in_doubt:
+                return Softmax(value_eps, holds, queries)
+        return None
+
+    def _alpha(self, index: int, blocks: Sequence[str], rms: np.ndarray, value_eps: float | None) -> Weights:
+        alpha = block_weights(self.rows[index], blocks, rms, value_eps)
+        return alpha.over(alpha.total()) if self.reads[index].view.normed else alpha
+
+    def _holds(self, index: int, blocks: Sequence[str], rms: np.ndarray, value_eps: float | None) -> bool:
+        alpha, shape = self._alpha(index, blocks, rms, value_eps), self.shapes[index]
+        if alpha.value.shape[1] == 1 or not np.isfinite(alpha.value).all(axis=1).any():
+            return True
+        is_plain_sum = self.reads[index].view.normed and not shape.differs(1.0, self.slack).any()
+        has_choice = alpha.differs(0.0, self.slack).sum() > 1
+        return has_choice and not is_plain_sum and fits_softmax(self.rows[index], alpha, blocks, self.slack)
+
+    def _best_eps(self, blocks: Sequence[str], rms: np.ndarray) -> float:
+        """The eps with which normalised values come closest to a sum of 1."""
+
+        def miss(eps: float) -> float:
+            totals = [block_weights(row, blocks, rms, eps).total().value for row in self.rows[1:]]
+            gaps = np.abs(np.array(totals) - 1)
+            gaps = gaps[gaps < 0.5]
+            return float(np.quantile(gaps, 0.75)) if gaps.size else np.inf
+
+        best = min(map(miss, COMMON_EPS))
+        return next(eps for eps in COMMON_EPS if not miss(eps) > 2 * best)
+
+    def _is_recurrence(self, readers: Sequence[int]) -> bool:
+        """Whether each reader keeps the token-dependent proportions of the one before, as a gated stream does."""
+        pairs = [(self.rows[a], self.rows[b][: self.n_seen[a]]) for a, b in pairwise(readers)]
+        shares = [(old.over(old.total()), new.over(new.total())) for old, new in pairs]
+        return any(self.varies(old) for old, _ in shares) and not any(
+            old.differs(new, self.slack).any() for old, new in shares
+        )
+
+    def mixer_parameters(self, read: Read) -> list[str]:
+        """The parameters between the sources and a reader."""
+        others = {it.edge for it in self.structure.sources} | {it.sighting.edge for it in self.reads}
+        if read.sighting.edge in {it.edge for it in self.structure.sources}:
+            return []
+        names = self.scene.parameters(walk_back(read.sighting.edge, others.__contains__).leaves)
+        return sorted(set(names) - {read.view.gain, read.view.bias})
+
+    def _query(self, read: Read, alpha: Weights, blocks: Sequence[str], sums: np.ndarray) -> Query | None:
+        """The product of parameters that gives these weights, apart from any fixed bias per block."""
+        n_seen = self.n_seen[self.reads.index(read)]
+        keys = sums[:, [span.stop - 1 for span in spans(blocks[:n_seen])]]
+        tokens = (alpha.value > 30 * alpha.error).all(axis=1)
+        if tokens.sum() < 3:
+            return None
+
+        def centred(logits: np.ndarray) -> np.ndarray:
+            logits = logits - logits.mean(axis=1, keepdims=True)
+            return logits - logits.mean(axis=0)
+
+        keys, observed = keys[tokens], centred(np.log(alpha.value[tokens]))
+        keys = keys / np.sqrt((keys**2).mean(axis=-1, keepdims=True) + 1e-6)
+        for names, vector in self._products(read):
+            for scale in (1.0, self.scene.width**-0.5):
+                # The margin allows for another eps in the key norm; a wrong product misses by a tenth or more.
+                if np.linalg.norm(centred(scale * keys @ vector) - observed) < 0.03 * np.linalg.norm(observed):
+                    return Query(names, scale)
+        return None
+
+    def _products(self, read: Read) -> Iterator[tuple[tuple[str, ...], np.ndarray]]:
+        vectors, rows = {}, {}
+        for name in self.mixer_parameters(read)[:MAX_QUERY_PARTS]:
+            weight = self.scene.trace.weights[name].detach().cpu().double().numpy()
+            if weight.size == self.scene.width:
+                vectors[name] = weight.ravel()
+            elif weight.shape[1:] == (self.scene.width,) and len(weight) != self.scene.width:
+                rows |= {f"{name}[{index}]": row for index, row in enumerate(weight)}
+        parts = vectors | rows
+        choices = [
+            *combinations(vectors, 2),
+            *((row, gain) for row in rows for gain in vectors),
+            *((it,) for it in parts),
+        ]
+        for names in choices:
+            yield names, np.prod([parts[name] for name in names], axis=0)
+
+    def zeroes_the_past(self) -> list[int]:
+        """Readers in which one new source displaces all before it: the sign of a source hooked after its residual add."""
+        return [
+            index
+            for index, row in enumerate(self.rows)
+            if self.n_seen[index] > 1
+            and np.isfinite(row.value[:, 0]).any()
+            and not row[:1].differs(0.0, self.slack).any()
+        ]

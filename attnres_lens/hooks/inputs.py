@@ -1,0 +1,167 @@
+"""From what a user passes (text, token ids, a tensor or keyword arguments) to a call of the model and its loss."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from attnres_lens.errors import InputError
+from attnres_lens.hooks.calls import Call, pick
+
+Inputs = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]] | Tensor | np.ndarray | Mapping[str, Any]
+
+
+def find_tokenizer(model: nn.Module, inputs: Any) -> Any:
+    """The model's own tokenizer. For text and a bare Hugging Face model, the one published with it."""
+    tokenizer = getattr(model, "tokenizer", None)
+    if tokenizer is not None or not is_text(inputs):
+        return tokenizer
+    if name := getattr(model, "name_or_path", None):
+        return published_tokenizer(name)
+    return None
+
+
+def published_tokenizer(name: str, **options: Any) -> Any:
+    """The tokenizer saved with a Hugging Face model; None if it has none."""
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, **{"trust_remote_code": False, **options})
+    except (OSError, ValueError, TypeError, ImportError):
+        return None
+    # Without its files, transformers makes a tokenizer that knows the special tokens and nothing else.
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
+
+
+def is_text(inputs: Any) -> bool:
+    return isinstance(inputs, str) or (isinstance(inputs, list | tuple) and all(isinstance(it, str) for it in inputs))
+
+
+def prepare(model: nn.Module, inputs: Inputs, tokenizer: Any) -> tuple[Call, Any]:
+    """The call, on the model's device and in its dtype, and the inputs as a `loss=` function receives them."""
+    given = _as_tensors(inputs, tokenizer)
+    parameter = next((it for it in model.parameters() if it.is_floating_point()), torch.empty(0))
+
+    def place(tensor: Tensor) -> Tensor:
+        tensor = tensor.clone() if tensor.is_inference() else tensor.detach()
+        return tensor.to(parameter.device, parameter.dtype if tensor.is_floating_point() else None)
+
+    if isinstance(given, Tensor):
+        given = place(given)
+        call = _token_call(model, {"input_ids": given}) if _are_ids(given) else Call((given,), {})
+    else:
+        given = Call((), given).map(place).kwargs
+        call = _token_call(model, given) if given.get("input_ids") is not None else Call.of(model, (), given)
+    if call.ids is not None:
+        _check_ids(model, call.ids, call.mask)
+    return call, given
+
+
+def _are_ids(tensor: Tensor) -> bool:
+    return not tensor.is_floating_point() and tensor.ndim <= 2
+
+
+def _as_tensors(inputs: Any, tokenizer: Any) -> Tensor | Mapping[str, Any]:
+    if isinstance(inputs, Mapping):
+        rectangular = ("input_ids", "attention_mask", "labels", "position_ids", "token_type_ids")
+        return {
+            name: _tensor(value, name) if name in rectangular and value is not None else value
+            for name, value in inputs.items()
+        }
+    if isinstance(inputs, str | list | tuple) and not len(inputs):
+        raise InputError("The input is empty. Give some text or token ids.")
+    if is_text(inputs):
+        if tokenizer is None:
+            raise InputError(
+                "The input is text, but the model has no tokenizer. Give one (tokenizer=, or --tokenizer), or token ids."
+            )
+        inputs = [list(tokenizer.encode(text)) for text in ([inputs] if isinstance(inputs, str) else inputs)]
+    if isinstance(inputs, list | tuple) and all(isinstance(row, list | tuple) for row in inputs):
+        lengths = [len(row) for row in inputs]
+        if not all(lengths):
+            raise InputError(f"Sequence {lengths.index(0)} of the input is empty.")
+        if len(set(lengths)) > 1:
+            padded = [[*row, *[0] * (max(lengths) - len(row))] for row in inputs]
+            mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+            return {"input_ids": _tensor(padded, "the input"), "attention_mask": mask.long()}
+    tensor = _tensor(inputs, "the input")
+    return torch.atleast_2d(tensor).long() if _are_ids(tensor) else tensor
+
+
+def _tensor(value: Any, name: str) -> Tensor:
+    try:
+        return value if isinstance(value, Tensor) else torch.tensor(np.asarray(value))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"Cannot make a tensor of {name} ({type(value).__name__}). Give text, token ids, a tensor, "
+            "or a mapping of the model's keyword arguments."
+        ) from error
+
+
+def _token_call(model: nn.Module, given: Mapping[str, Any]) -> Call:
+    """Pass ids and mask in the way that this model's `forward` takes them."""
+    accepted = inspect.signature(model.forward).parameters
+    forwards_all = any(it.kind is it.VAR_POSITIONAL for it in accepted.values())
+    kwargs = dict(given)
+    ids = kwargs["input_ids"] = torch.atleast_2d(kwargs["input_ids"])
+    real = None
+    if (mask := kwargs.get("attention_mask")) is not None and mask.ndim <= 2:
+        kwargs["attention_mask"] = torch.atleast_2d(mask)
+        real = kwargs["attention_mask"] != 0
+        if real.shape != ids.shape:
+            raise InputError(f"attention_mask has shape {tuple(real.shape)}, but input_ids {tuple(ids.shape)}.")
+        pads_before_tokens = bool((real[:, 1:] & ~real[:, :-1]).any())
+        if "attention_mask" not in accepted and not forwards_all:
+            if pads_before_tokens:
+                raise InputError("This model takes no attention_mask, so it would read the padding. Pad on the right.")
+            del kwargs["attention_mask"]
+        elif pads_before_tokens and "position_ids" in accepted and kwargs.get("position_ids") is None:
+            kwargs["position_ids"] = (real.cumsum(dim=1) - 1).clamp(min=0)
+    if "use_cache" in accepted:
+        kwargs.setdefault("use_cache", False)
+    if "labels" not in accepted and not forwards_all:
+        kwargs.pop("labels", None)
+    return Call((), kwargs, real) if "input_ids" in accepted else Call((kwargs.pop("input_ids"),), kwargs, real)
+
+
+def _check_ids(model: nn.Module, ids: Tensor, mask: Tensor | None) -> None:
+    if not ids.numel() or (mask is not None and not mask.any()):
+        raise InputError("The input has no real token.")
+    config = getattr(model, "config", None)
+    tables = [it.num_embeddings for it in model.modules() if isinstance(it, nn.Embedding)]
+    vocabulary = getattr(config, "vocab_size", None) or max(tables, default=None)
+    if isinstance(vocabulary, int) and not 0 <= ids.min() <= ids.max() < vocabulary:
+        worst = int(ids.min() if ids.min() < 0 else ids.max())
+        raise InputError(f"Token id {worst} is outside the vocabulary of {vocabulary}. Is this the model's tokenizer?")
+    context = getattr(config, "max_position_embeddings", None)
+    length = ids.shape[1] if mask is None else int(mask.sum(dim=1).max())
+    if isinstance(context, int) and 0 < context < length:
+        raise InputError(f"The input has {length} tokens, but the model's context is {context}. Shorten or split it.")
+
+
+def default_loss(output: Any, call: Call, given: Any) -> Tensor:
+    """The model's own loss if it was given labels, or else the mean next-token loss over pairs of real tokens."""
+    labels = given.get("labels") if isinstance(given, Mapping) else None
+    if labels is not None and isinstance(own := getattr(output, "loss", None), Tensor):
+        return own
+    logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", pick(output, ()))
+    ids = call.ids
+    if ids is not None and logits is not None and logits.ndim == 2 and len(logits) == ids.numel():
+        logits = logits.unflatten(0, ids.shape)
+    if ids is None or logits is None or logits.shape[:-1] != ids.shape or ids.max() >= logits.shape[-1]:
+        raise InputError(
+            "Gradients need a loss, and this model gives no next-token logits as [batch, pos, vocab]. "
+            "Pass loss=lambda output, inputs: ..., or grads=False."
+        )
+    targets = (ids if labels is None else torch.atleast_2d(labels)).to(logits.device).long().roll(-1, dims=1)
+    targets[:, -1] = -100
+    if call.mask is not None:
+        targets = targets.masked_fill(~(call.mask & call.mask.roll(-1, dims=1)).to(logits.device), -100)
+    if not (targets >= 0).any():
+        raise InputError("The next-token loss needs a sequence of at least two tokens. Give more, or grads=False.")
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return F.cross_entropy(wide.flatten(0, 1), targets.flatten())

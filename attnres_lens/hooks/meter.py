@@ -1,0 +1,231 @@
+"""The hooks of one record, over any number of forward and backward passes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from attnres_lens.errors import InputError, WiringError, require_count
+from attnres_lens.hooks import parameters
+from attnres_lens.hooks.calls import Call, arguments, pick
+from attnres_lens.hooks.passes import Pass
+from attnres_lens.hooks.rows import spans
+from attnres_lens.hooks.sampling import smallest
+from attnres_lens.hooks.solver import rounding_limit, solve
+from attnres_lens.hooks.wiring import Reader, Side, Source, Tap, Wiring
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """How to measure; see `capture`."""
+
+    per_token: bool = False
+    tokenizer: Any = None
+    grads: bool = True
+    tokens: int = 256
+    seed: int = 0
+    loss: Callable[[Any, Any], Tensor] | None = None
+
+    def __post_init__(self) -> None:
+        require_count("tokens", self.tokens)
+        require_count("seed", self.seed, least=0)
+        if self.loss is not None and not callable(self.loss):
+            raise InputError(f"loss must be a function of (output, inputs); got {type(self.loss).__name__}.")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One process's measurements. Names that begin with `sample/` or `all/` have a row per sampled or per token."""
+
+    wiring: Wiring
+    arrays: dict[str, Any]
+    n_seen: list[int]
+    limits: list[float]
+    """What rounding may leave unexplained, per reader."""
+    width: int
+    masked: bool
+    n_sequences: int
+
+
+class Hook:
+    """A hook that stays behind when its model is copied or pickled: the copy gets one that does nothing."""
+
+    def __init__(self, function: Callable[..., None] | None = None) -> None:
+        self.function = function
+
+    def __call__(self, *args: Any) -> None:
+        if self.function is not None:
+            self.function(*args)
+
+    def __reduce__(self) -> tuple:
+        return Hook, ()
+
+
+class Meter:
+    """`begin` and `end` frame each forward pass. A fault in a hook is kept for `read`, and never stops the model."""
+
+    def __init__(self, model: nn.Module, wiring: Wiring, options: Options) -> None:
+        self.model, self.wiring, self.options = model, wiring, options
+        self.passes: list[Pass] = []
+        self.fault: Exception | None = None
+        self.embedding: Tensor | None = None
+        """The embedding of the pass under way: a backward pass that reaches it has gone through every source."""
+        self._call: Call | None = None
+        self._current: Pass | None = None
+        self._calls: Counter[tuple[str, Side]] = Counter()
+        self._sample: dict[str, Tensor] = {}
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        taps: dict[tuple[str, Side], list[tuple[int, Tap]]] = defaultdict(list)
+        for index, source in enumerate(self.wiring.sources):
+            taps[source.module, source.side].append((index, source))
+        for index, reader in enumerate(self.wiring.readers):
+            taps[reader.module, reader.side].append((index, reader))
+            if isinstance(reader.weights, str):
+                tap = Tap(reader.name, reader.weights, side="output", call=reader.call, pos_first=reader.pos_first)
+                taps[reader.weights, "output"].append((index, tap))
+        with ExitStack() as hooks:
+            for place, rows in taps.items():
+                module, hook = self.model.get_submodule(place[0]), Hook(partial(self._observe, place, rows))
+                register = module.register_forward_pre_hook if place[1] == "input" else module.register_forward_hook
+                hooks.enter_context(register(hook, with_kwargs=True))
+            yield
+
+    def begin(self, call: Call) -> None:
+        self._call, self._current = call, None
+        self._calls.clear()
+
+    def end(self) -> None:
+        call, current = self._call, self._current
+        self._call = self._current = self.embedding = None
+        if call is None or self.fault is not None:
+            return
+        try:
+            if current is None:
+                raise WiringError("None of the wiring's modules was called in this forward pass.")
+            current.finish()
+            self.passes.append(current)
+            self._keep_smallest(current.sample)
+        except Exception as fault:
+            self.fault = fault
+
+    def _keep_smallest(self, sample: dict[str, Tensor]) -> None:
+        if not self._sample:
+            self._sample = dict(sample)
+        else:
+            chosen = smallest(torch.cat([self._sample["key"], sample["key"]]), self.options.tokens)
+            for name in self._sample:
+                self._sample[name] = torch.cat([self._sample[name], sample.pop(name)])[chosen]
+        sample.clear()
+
+    def _observe(self, place: tuple[str, Side], rows: list[tuple[int, Tap]], _module: nn.Module, *seen: Any) -> None:
+        if self.fault is not None:
+            return
+        value = arguments(*seen) if place[1] == "input" else seen[2]
+        try:
+            with torch.no_grad():
+                if self._call is None:
+                    self._observe_again(rows, value)
+                    return
+                call = self._calls[place]
+                self._calls[place] += 1
+                for index, tap in rows:
+                    if tap.call == call:
+                        self._take(self._call, index, tap, value)
+        except Exception as fault:
+            self.fault = fault
+
+    def _take(self, call: Call, index: int, tap: Tap, value: Any) -> None:
+        tensor = pick(value, tap.key)
+        if tensor is None:
+            raise WiringError(f"{tap.name}: the {tap.side} of {tap.module} holds no tensor at key {tap.key}.")
+        if self._current is None:
+            n_sequences = sum(len(it.grid.real) for it in self.passes)
+            self._current = Pass(self.wiring, call, tensor, self.options.tokens, self.options.seed, n_sequences)
+        if isinstance(tap, Source):
+            self._current.see_source(index, tap, tensor, self.options.grads and tap.grad)
+            self.embedding = tensor if index == 0 else self.embedding
+        elif isinstance(tap, Reader):
+            self._current.see_reader(index, tap, tensor)
+        else:
+            self._current.see_weights(index, tap, tensor)
+
+    def _observe_again(self, rows: list[tuple[int, Tap]], value: Any) -> None:
+        """Outside a forward pass, a hook fires when activation checkpointing recomputes."""
+        for index, tap in rows:
+            tensor = pick(value, tap.key)
+            if isinstance(tap, Source) and tensor is not None and tensor.requires_grad:
+                for earlier in self.passes:
+                    if index in earlier.awaiting:
+                        earlier.see_again(index, tensor)
+
+    @torch.no_grad()
+    def read(self) -> Reading:
+        """Solve for M and collect the results, still on the device."""
+        if self.fault is not None:
+            raise self.fault
+        wiring, sample, first = self.wiring, self._sample, self.passes[0]
+        n_seen = [first.n_seen[index] for index in range(len(wiring.readers))]
+        sources = [sample[f"source.{index}"] for index in range(len(wiring.sources))]
+        with torch.autocast(first.device.type, enabled=False):
+            fit = solve(
+                sources,
+                [self._undo_gain(row, sample[f"reader.{index}"]) for index, row in enumerate(wiring.readers)],
+                n_seen,
+                {
+                    index: self._reported(index, n_seen[index])
+                    for index, row in enumerate(wiring.readers)
+                    if row.weights
+                },
+                [row.normed for row in wiring.readers],
+            )
+        arrays = {f"sample/{name}": it for name, it in (vars(fit) | sample).items() if "." not in name}
+        if wiring.value_eps is not None and wiring.blocks:
+            sums = (
+                sum(map(parameters.wide, sources[span.start : index + 1]))
+                for span in spans(wiring.blocks)
+                for index in range(span.start, span.stop)
+            )
+            arrays["sample/block_rms"] = torch.stack([it.square().mean(dim=-1).sqrt() for it in sums], dim=1)  # type: ignore[union-attr]
+        for name in first.per_token:
+            arrays[f"all/{name}"] = torch.cat([it.per_token[name] for it in self.passes])
+        arrays["all/graded"] = torch.cat([it.per_token["real"] & it.has_gradients for it in self.passes])
+        dtypes = set().union(*(it.dtypes for it in self.passes))
+        if first.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            dtypes.add(torch.float16)  # TF32 has the same ten bits
+        limits = [rounding_limit(dtypes, count) for count in n_seen]
+        masked = any(it.masked for it in self.passes)
+        return Reading(
+            wiring, arrays, n_seen, limits, first.width, masked, sum(len(it.grid.real) for it in self.passes)
+        )
+
+    def _undo_gain(self, reader: Reader, values: Tensor) -> Tensor:
+        if reader.bias:
+            values = values - parameters.vector(self.model, reader.bias).to(values.device)  # type: ignore[union-attr]
+        if reader.gain:
+            values = values / (reader.gain_offset + parameters.vector(self.model, reader.gain).to(values.device))  # type: ignore[union-attr]
+        return values
+
+    def _reported(self, index: int, n_seen: int) -> Tensor:
+        """The reader's reported weights, as one coefficient per source."""
+        reader = self.wiring.readers[index]
+        if not isinstance(reader.weights, str):
+            return torch.full(
+                (len(self._sample["key"]), n_seen), reader.weights or 0.0, device=self._sample["key"].device
+            )
+        alpha = self._sample.get(f"weights.{index}")
+        blocks = spans((self.wiring.blocks or [row.name for row in self.wiring.sources])[:n_seen])
+        if alpha is None or alpha.shape[1] != len(blocks):
+            got = "was never called" if alpha is None else f"gives {alpha.shape[1]}"
+            raise WiringError(f"{reader.name} sees {len(blocks)} blocks, but {reader.weights} {got}.")
+        return torch.cat([alpha[:, n : n + 1].expand(-1, it.stop - it.start) for n, it in enumerate(blocks)], dim=1)
+
+
+def with_arrays(reading: Reading, **arrays: Any) -> Reading:
+    return replace(reading, arrays=reading.arrays | arrays)

@@ -1,0 +1,93 @@
+"""One forward and backward pass of our own on a fixed input, which leaves the model as it was."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from attnres_lens.errors import InputError
+from attnres_lens.hooks import parameters, sharding
+from attnres_lens.hooks.calls import Call
+from attnres_lens.hooks.guards import borrowed
+from attnres_lens.hooks.inputs import default_loss
+from attnres_lens.hooks.meter import Meter, Options, Reading, with_arrays
+from attnres_lens.hooks.wiring import Wiring
+
+#: Gradients of a mean loss underflow float16. The first of these factors that does not overflow is used.
+FLOAT16_SCALES = (2.0**12, 2.0**6, 1.0, 2.0**-6)
+
+
+def probe(model: nn.Module, call: Call, given: Any, wiring: Wiring, options: Options) -> Reading:
+    device = call.main.device.type
+    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    in_float16 = autocast == torch.float16 or any(it.dtype == torch.float16 for it in model.parameters())
+    scales = FLOAT16_SCALES if in_float16 and options.grads else (1.0,)
+    for scale in scales:
+        reading = _probe(model, call, given, wiring, options, scale)
+        # Only float16 makes the host wait here.
+        if scale == scales[-1] or not reading.arrays["overflow"]:
+            break
+    return with_arrays(reading, overflow=False)
+
+
+def _probe(model: nn.Module, call: Call, given: Any, wiring: Wiring, options: Options, scale: float) -> Reading:
+    meter = Meter(model, wiring, options)
+    groups = parameters.by_source(model, wiring)
+    wanted = [*(it for group in groups for it in group), *parameters.query_parameters(model, wiring)]
+    wanted = [it for it in dict.fromkeys(wanted) if it.requires_grad]
+    sharded = sharding.is_sharded(model)
+    grads: dict[Tensor, Tensor | None] = {}
+    with borrowed(model), torch.set_grad_enabled(options.grads), ExitStack() as stack:
+        stack.enter_context(sharding.own_gradients(model) if sharded else _thawed(groups[0]))
+        stack.enter_context(meter.attached())
+        if options.grads and (main := call.main).is_floating_point():
+            call = call.map(lambda it: it.detach().requires_grad_() if it is main else it)
+        meter.begin(call)
+        output = model(*call.args, **call.kwargs)
+        embedding = meter.embedding
+        meter.end()
+        loss = _loss(output, call, given, options)
+        del output
+        if options.grads and loss is not None and sharded:  # FSDP2 refuses `autograd.grad`
+            (loss * scale).backward()
+            grads = {it: it.grad for it in model.parameters()}
+        elif options.grads and loss is not None and meter.fault is None:
+            targets = [*wanted, *([embedding] if embedding is not None and embedding.requires_grad else [])]
+            grads = dict(zip(wanted, torch.autograd.grad(loss * scale, targets, allow_unused=True), strict=False))
+    found = parameters.gradients(model, wiring, grads.get, scale)
+    if loss is not None:
+        found["loss"] = parameters.wide(loss.detach())
+    reading = meter.read()
+    found["overflow"] = found["overflow"] | reading.arrays["all/output_grad_rms"].isinf().any().to(
+        found["overflow"].device
+    )
+    return with_arrays(reading, grad_scale=scale, **found)
+
+
+def _loss(output: Any, call: Call, given: Any, options: Options) -> Tensor | None:
+    if options.loss is None:
+        with suppress(*(() if options.grads else (InputError,))):
+            return default_loss(output, call, given)
+        return None
+    loss = options.loss(output, given)
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise InputError(f"loss= must return a tensor with one value; got {got}.")
+    if options.grads and not loss.requires_grad:
+        raise InputError("What loss= returns has no gradient. Compute it from the model's output, or pass grads=False.")
+    return loss.reshape(())
+
+
+@contextmanager
+def _thawed(embedding: list[nn.Parameter]) -> Iterator[None]:
+    """A frozen embedding would leave the outputs before the first trainable layer without gradients."""
+    frozen = [it for it in embedding if it.is_floating_point() and not it.requires_grad]
+    try:
+        for parameter in frozen:
+            parameter.requires_grad_(True)
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)

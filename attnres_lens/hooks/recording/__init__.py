@@ -1,0 +1,1 @@
+"""Recording inside a training loop."""

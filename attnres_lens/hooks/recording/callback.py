@@ -1,0 +1,52 @@
+"""A recorder for trainers that announce a step's start and its end in separate calls."""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from numbers import Real
+from typing import Any
+
+from torch import Tensor, nn
+
+from attnres_lens.hooks.recording.recorder import Recorder
+
+
+class Session:
+    """One run, from a trainer's first step to its last."""
+
+    def __init__(self, path: str | os.PathLike[str], every: int, options: Mapping[str, Any]) -> None:
+        self._arguments = path, every
+        self._options = options
+        self._recorder: Recorder | None = None
+        self._step: ExitStack | None = None
+
+    def start(self, model: nn.Module, scaler: Any, resumed: bool) -> None:
+        self.stop(InterruptedError())  # a trainer may fail without saying so, and then be started again
+        self._recorder = Recorder(model, *self._arguments, **{"scaler": scaler, "resume": resumed, **self._options})
+
+    def begin_step(self, step: int) -> None:
+        if self._recorder is not None and self._step is None:
+            stack = ExitStack()
+            stack.enter_context(self._recorder.step(step))
+            self._step = stack
+
+    def end_step(self, error: BaseException | None = None) -> None:
+        step, self._step = self._step, None
+        if step is not None:
+            step.__exit__(error and type(error), error, None)
+
+    def log(self, step: int, scalars: Mapping[str, Any]) -> None:
+        """Keep the numbers among a trainer's logs."""
+        numbers = {
+            name: value
+            for name, value in scalars.items()
+            if name != "step" and (isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1))
+        }
+        if self._recorder is not None and numbers:
+            self._recorder.log(step, **numbers)
+
+    def stop(self, error: BaseException | None = None) -> None:
+        self.end_step(error or InterruptedError())
+        recorder, self._recorder = self._recorder, None
+        if recorder is not None:
+            recorder.__exit__(error and type(error), error, None)

@@ -1,0 +1,54 @@
+"""Work that runs in order, at once or on a background thread, and reports back to the training thread."""
+
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+
+MAX_QUEUED = 4
+
+
+class Jobs:
+    """With a full queue, `submit` waits: memory stays bounded, and nothing is dropped."""
+
+    def __init__(self, background: bool) -> None:
+        self._replies: deque[Callable[[], None]] = deque()
+        self._queue: queue.Queue[Callable[[], None] | None] = queue.Queue(MAX_QUEUED)
+        self._thread = threading.Thread(target=self._work, name="attnres-lens", daemon=True) if background else None
+        if self._thread:
+            self._thread.start()
+
+    def submit(self, job: Callable[[], None]) -> None:
+        if self._thread:
+            self._queue.put(job)
+        else:
+            self._run(job)
+
+    def reply(self, action: Callable[[], None]) -> None:
+        """From a job: have the training thread do this, so that warnings and errors appear where they are handled."""
+        self._replies.append(action)
+
+    def deliver(self) -> None:
+        while self._replies:
+            self._replies.popleft()()
+
+    def drain(self) -> None:
+        if self._thread:
+            self._queue.put(None)
+            self._thread.join()
+            self._thread = None
+
+    def _work(self) -> None:
+        while (job := self._queue.get()) is not None:
+            self._run(job)
+
+    def _run(self, job: Callable[[], None]) -> None:
+        try:
+            job()
+        except Exception as error:
+            caught = error
+
+            def throw() -> None:
+                raise caught
+
+            self.reply(throw)

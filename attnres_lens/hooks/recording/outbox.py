@@ -1,0 +1,76 @@
+"""Getting records and scalars into a run, without ever stopping the training for the disk's sake."""
+
+from collections.abc import Callable, Mapping
+
+import xarray as xr
+
+from attnres_lens.store import RunWriter
+
+MAX_WAITING = 16
+
+
+class Outbox:
+    """What cannot be written waits for the next try. Of too many waiting records, the oldest are marked missing."""
+
+    def __init__(self, writer: RunWriter, tell: Callable[[str, str], None]) -> None:
+        self.writer = writer
+        self.rewind_to: int | None = None
+        self._tell = tell
+        self._records: dict[int, xr.Dataset] = {}
+        self._scalars: dict[int, dict[str, float]] = {}
+        self._missing: list[int] = []
+        self._failed = False
+
+    def add_record(self, step: int, record: xr.Dataset) -> None:
+        self.writer.require_fitting(step, record)
+        self._records[step] = record
+        if len(self._records) > MAX_WAITING:
+            self.mark_missing(min(self._records))
+
+    def add_scalars(self, scalars: Mapping[int, Mapping[str, float]]) -> None:
+        for step, values in scalars.items():
+            self._scalars.setdefault(step, {}).update(values)
+
+    def mark_missing(self, step: int) -> None:
+        self._records.pop(step, None)
+        self._missing.append(step)
+
+    def send(self) -> None:
+        writer = self.writer
+        try:
+            if self._failed:
+                writer.roll_back()
+            if self.rewind_to is not None:
+                if shelf := writer.rewind(self.rewind_to):
+                    writer.attrs.setdefault("set_aside", []).append(shelf.relative_to(writer.path.parent).as_posix())
+                self.rewind_to = None
+            for step, record in self._records.items():
+                if step > writer.last_step:  # a commit can succeed and still report an error
+                    writer.append(step, record)
+            writer.log(self._scalars)
+            self._note_missing()
+            writer.attrs["state"] = "running"
+            writer.commit()
+        except (OSError, ValueError, RuntimeError) as error:
+            self._failed = True
+            self._tell("disk", f"Cannot write to {writer.path} ({error}). Training goes on, and the write is retried.")
+        else:
+            self._failed = False
+            self._records.clear()
+            self._scalars.clear()
+
+    def close(self, state: str | None) -> None:
+        lost = f"{len(self._records)} records and the scalars of {len(self._scalars)} steps"
+        if self._failed:
+            self._tell("lost", f"{self.writer.path} could not be written to the end: {lost} are missing from it.")
+        self._missing += self._records
+        self._note_missing()
+        try:
+            self.writer.close("interrupted" if self._failed and state else state)
+        except OSError as error:
+            self._tell("lost", f"Cannot mark {self.writer.path} as ended ({error}).")
+
+    def _note_missing(self) -> None:
+        if self._missing:
+            self.writer.attrs["missing_steps"] = sorted({*self.writer.attrs.get("missing_steps", []), *self._missing})
+            self._missing.clear()

@@ -1,0 +1,151 @@
+"""A wiring: which modules of a model are its readers, and which produce its sources."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, MISSING, asdict, dataclass, fields
+from typing import Any, Literal
+
+from attnres_lens.errors import InputError, require_count
+from attnres_lens.schema import EMBED
+
+Side = Literal["input", "output"]
+
+#: The way to a tensor among a call's arguments or in its output: positions and keys, outermost first.
+Key = tuple[int | str, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Tap:
+    """Where a hook sees one tensor."""
+
+    name: str
+    module: str
+    """Its path, as in `named_modules`."""
+    _: KW_ONLY
+    side: Side = "input"
+    call: int = 0
+    """Which call of the module within one forward pass."""
+    key: Key = ()
+    """Which argument, or which part of the output; by default the first floating-point tensor."""
+    pos_first: bool = False
+    """The layout is [pos, batch, d], or that flattened."""
+
+    def __post_init__(self) -> None:
+        if self.side not in ("input", "output"):
+            raise InputError(f"side must be 'input' or 'output'; got {self.side!r} for {self.name}.")
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(field.default, tuple):
+                object.__setattr__(self, field.name, (value,) if isinstance(value, str | int) else tuple(value))
+
+    def __repr__(self) -> str:
+        return f"al.{type(self).__name__}({', '.join([repr(self.name), repr(self.module), *_settings(self)])})"
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Reader(Tap):
+    """A place where sources are mixed: by default, the input of a PreNorm."""
+
+    normed: bool = False
+    """The tensor is seen only after a norm: `norm(h) * (gain_offset + gain) + bias`."""
+    gain: str | None = None
+    gain_offset: float = 0.0
+    bias: str | None = None
+    newest: str | None = None
+    """The latest source that can reach it, where that is not the last one made (the MLP of a parallel layer)."""
+    softmax: bool = True
+    """False for a reader without an alpha in a model that has them, such as a plain sum at the end."""
+    weights: str | float | None = None
+    """Reported weights: a module whose output is alpha as [..., block], or one coefficient for all sources."""
+    query: tuple[str, ...] = ()
+    """Parameters whose product, times `query_scale`, is the effective query; `name[2]` is a row of a matrix."""
+    query_scale: float = 1.0
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Source(Tap):
+    """The embedding, or what one sublayer produced, before it is added to anything."""
+
+    side: Side = "output"
+    params: tuple[str, ...] = ()
+    """The sublayer's parameters, or modules that hold them."""
+    tied: bool = False
+    """Some of them are also used elsewhere."""
+    block: str | None = None
+    """Its block, where `Wiring.block_size` cannot say it."""
+    grad: bool = True
+    """False for a copy that receives only part of the source's gradient."""
+
+
+@dataclass(frozen=True, repr=False)
+class Wiring:
+    """Readers and sources, as patterns or as a table of `Reader` and `Source` rows.
+
+    In a pattern, `*` stands for one part of a module's path. `reads` names modules whose input is a reader and
+    `writes` modules whose output is a source; the embedding need not be listed. A wiring prints as the code that
+    makes it, so a discovered one can be edited and pasted back.
+    """
+
+    reads: Sequence[str | Reader]
+    writes: Sequence[str | Source]
+    block_size: int | None = None
+    """Sublayers per block; 1 is Full AttnRes. By default it is measured."""
+    _: KW_ONLY
+    softmax: bool | None = None
+    """Whether readers weigh blocks by a softmax, so that there is an alpha. By default it is measured."""
+    value_eps: float | None = None
+    """Where blocks are RMS-normalised before they are weighed: the eps of that norm."""
+
+    def __post_init__(self) -> None:
+        for name, row in (("reads", Reader), ("writes", Source)):
+            given = getattr(self, name)
+            entries = (given,) if isinstance(given, str) else tuple(given)
+            if not entries or not all(isinstance(entry, str | row) for entry in entries):
+                raise InputError(f"{name} must list module patterns or {row.__name__} rows; got {given!r}.")
+            names = [entry.name for entry in entries if isinstance(entry, Tap)]
+            if repeated := sorted({it for it in names if names.count(it) > 1}):
+                raise InputError(f"Each row of {name} needs a name of its own; repeated: {', '.join(repeated)}.")
+            object.__setattr__(self, name, entries)
+        if self.block_size is not None:
+            require_count("block_size", self.block_size)
+
+    @property
+    def readers(self) -> list[Reader]:
+        return [row for row in self.reads if isinstance(row, Reader)]
+
+    @property
+    def sources(self) -> list[Source]:
+        return [row for row in self.writes if isinstance(row, Source)]
+
+    @property
+    def complete(self) -> bool:
+        """Whether nothing is left to be measured."""
+        return self.softmax is not None and all(isinstance(row, Tap) for row in (*self.reads, *self.writes))
+
+    @property
+    def blocks(self) -> list[str] | None:
+        """Each source's block, or None for a model without blocks."""
+        size = self.block_size or (1 if self.softmax else None)
+        if size is None and not any(row.block for row in self.sources):
+            return None
+        return [row.block or block_name(index, size or 1) for index, row in enumerate(self.sources)]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __repr__(self) -> str:
+        lines = ["al.Wiring("]
+        for name in ("reads", "writes"):
+            lines += [f"    {name}=[", *(f"        {row!r}," for row in getattr(self, name)), "    ],"]
+        return "\n".join([*lines, *(f"    {setting}," for setting in _settings(self)), ")"])
+
+
+def block_name(source_index: int, block_size: int) -> str:
+    """The embedding is a block of its own; the last block may be short."""
+    return f"block.{(source_index - 1) // block_size + 1}" if source_index else EMBED
+
+
+def _settings(row: Tap | Wiring) -> Iterator[str]:
+    for field in fields(row):
+        value = getattr(row, field.name)
+        if field.default is not MISSING and value != field.default:
+            yield f"{field.name}={value!r}"
