@@ -1,0 +1,1 @@
+"""Training our own models on text: a plain user of the recorder."""

@@ -1,0 +1,44 @@
+"""The settings of a training run."""
+
+from dataclasses import dataclass
+
+from attnres_lens.errors import InputError, require_count
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """AdamW, with a linear warm-up over the first 5% of steps and a cosine decay to a tenth."""
+
+    steps: int = 500
+    """Optimizer steps."""
+    batch_size: int = 16
+    """Sequences per step, over all processes."""
+    seq_len: int = 64
+    """Tokens per sequence."""
+    lr: float = 3e-3
+    """Peak learning rate."""
+    weight_decay: float = 0.1
+    """Applied to matrices only."""
+    clip: float = 1.0
+    """Largest gradient norm."""
+    seed: int = 0
+    """Fixes the initial weights and the batches."""
+    every: int = 25
+    """Record, and take the held-out loss, every this many steps."""
+    checkpoint_every: int = 250
+    """Save a checkpoint every this many steps, and at the end."""
+
+    def __post_init__(self) -> None:
+        for name, least in {
+            "steps": 1,
+            "batch_size": 1,
+            "seq_len": 2,
+            "seed": 0,
+            "every": 1,
+            "checkpoint_every": 1,
+        }.items():
+            require_count(name, getattr(self, name), least)
+        if not (self.lr > 0 and self.clip > 0 and self.weight_decay >= 0):
+            raise InputError(
+                f"lr and clip must be above 0, and weight_decay at least 0; got {self.lr}, {self.clip} and {self.weight_decay}."
+            )
