@@ -1,0 +1,3 @@
+from attnres_lens.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,59 @@
+"""One look for all figures, and the one way in which users' text gets into them."""
+
+import html
+from collections.abc import Iterable
+from itertools import cycle
+from typing import Any
+
+import plotly.graph_objects as go
+import xarray as xr
+
+#: Okabe and Ito's palette for colour-blind readers, without its black and yellow, and two of Paul Tol's colours.
+RUN_COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255", "#999933")
+
+#: ColorBrewer's YlGnBu. Its zero is a colour, so that it cannot be taken for a blank cell.
+SEQUENTIAL = ("#f5fac8", "#c7e9b4", "#7fcdbb", "#41b6c4", "#1d91c0", "#225ea8", "#253494")
+DIVERGING = ("#b35806", "#f1a340", "#fee0b6", "#f1f1e8", "#a6cfe3", "#4393c3", "#253494")
+
+MUTED = "#7d8590"
+ALERT = "#d62728"
+GRID = "rgba(128, 128, 128, 0.18)"
+
+
+def run_colors(names: Iterable[str]) -> dict[str, str]:
+    """A colour per run. Pass the result as `colors=` to keep them the same from figure to figure."""
+    return dict(zip(names, cycle(RUN_COLORS), strict=False))
+
+
+def literal(text: object) -> str:
+    """Text that plotly shows as it is, without reading tags, `%{…}` or `$…$` in it."""
+    return html.escape(str(text), quote=False).replace("%", "&#37;").replace("$", "&#36;")
+
+
+def at_step(record: xr.Dataset) -> str:
+    return f" · step {int(record['step']):,}" if "step" in record.coords else ""
+
+
+def finish(figure: go.Figure, height: int, **layout: Any) -> go.Figure:
+    figure.update_layout(
+        template="plotly_white",
+        height=height,
+        font={"size": 12},
+        margin={"l": 10, "r": 10, "t": 80, "b": 10},
+        legend={"orientation": "h", "x": 0, "y": 1, "yanchor": "top", "yref": "container", "title": None},
+        hoverlabel={"namelength": -1},
+    )
+    figure.update_annotations(font_size=13)
+    figure.update_xaxes(automargin=True, zeroline=False, gridcolor=GRID, title_font_size=12, title_standoff=6)
+    figure.update_yaxes(automargin=True, zeroline=False, gridcolor=GRID, title_font_size=12, title_standoff=6)
+    return figure.update_layout(**layout)
+
+
+def scale_axis(log: bool, values: Iterable[float]) -> dict[str, Any]:
+    """A log axis gets ticks at 1, 2 and 5, or at powers of ten alone if it spans many."""
+    positive = [it for it in values if 0 < it < float("inf")]
+    if not log or not positive:
+        return {"rangemode": "tozero"}
+    span = max(positive) / min(positive)
+    ticks = {"dtick": 1} if 300 < span < 1e8 else {"dtick": "D2"} if 5 < span <= 300 else {}
+    return {"type": "log", "minorloglabels": "complete", "exponentformat": "e", **ticks}
