@@ -55,7 +55,7 @@ def dashboard(folder: Path, port: int | None = None, browser: bool = True) -> It
         try:
             print(f"Dashboard: {url}", flush=True)
             if browser and _has_display():
-                threading.Thread(target=_open_when_up, args=(server, port, url), daemon=True).start()
+                threading.Thread(target=lambda: wait_until_up(server, port) and webbrowser.open(url), daemon=True).start()
             yield server
         finally:
             server.terminate()
@@ -96,11 +96,11 @@ def _has_display() -> bool:
     return sys.platform != "linux" or any(os.environ.get(it) for it in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"))
 
 
-def _open_when_up(server: subprocess.Popen, port: int, url: str) -> None:
+def wait_until_up(server: subprocess.Popen, port: int) -> bool:
     deadline = time.monotonic() + START_SECONDS
     while server.poll() is None and time.monotonic() < deadline:
         with socket.socket() as probe:
             if probe.connect_ex((HOST, port)) == 0:
-                webbrowser.open(url)
-                return
+                return True
         time.sleep(0.2)
+    return False

@@ -49,7 +49,7 @@ def eager() -> AbstractContextManager[Any]:
 def compile_in_use() -> bool:
     """Whether this process has called `torch.compile`, so that a hook might end up inside compiled code."""
     frames = sys.modules.get("torch._dynamo.eval_frame")
-    return frames is not None and bool(getattr(frames, "cached_backends", True))
+    return frames is not None and any(map(callable, getattr(frames, "cached_backends", {0: callable}).values()))
 
 
 @contextmanager

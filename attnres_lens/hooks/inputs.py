@@ -121,7 +121,8 @@ def _token_call(model: nn.Module, given: Mapping[str, Any]) -> Call:
             del kwargs["attention_mask"]
         elif pads_before_tokens and "position_ids" in accepted and kwargs.get("position_ids") is None:
             kwargs["position_ids"] = (real.cumsum(dim=1) - 1).clamp(min=0)
-    if "use_cache" in accepted:
+    takes_any = any(it.kind is it.VAR_KEYWORD for it in accepted.values())
+    if "use_cache" in accepted or (takes_any and hasattr(getattr(model, "config", None), "use_cache")):
         kwargs.setdefault("use_cache", False)
     if "labels" not in accepted and not forwards_all:
         kwargs.pop("labels", None)

@@ -30,6 +30,12 @@ class Weights:
     def total(self) -> "Weights":
         return Weights(self.value.sum(axis=1, keepdims=True), np.sqrt((self.error**2).sum(axis=1, keepdims=True)))
 
+    def relative(self) -> "Weights":
+        """Over each token's mean absolute value, so that equal weights are all 1."""
+        known = np.isfinite(self.value)
+        size = np.where(known, np.abs(self.value), 0).sum(axis=1, keepdims=True)
+        return self.scaled(known.sum(axis=1, keepdims=True) / np.where(size > 0, size, np.nan))
+
     def over(self, scale: "Weights") -> "Weights":
         """Divided by a per-token scale, whose own error carries over."""
         divisor = np.where(np.abs(scale.value) > SIGNIFICANT * scale.error, scale.value, np.nan)
@@ -79,8 +85,7 @@ def fits_softmax(row: Weights, alpha: Weights, blocks: Sequence[str], slack: flo
     """Whether nothing that is known speaks against it: one weight per block, none negative, and a sum of 1."""
     n_seen = row.value.shape[1]
     inner = [index for index in range(1, n_seen) if blocks[index] == blocks[index - 1]]
-    size = np.fmax.reduce(np.abs(row.value), axis=1, keepdims=True)
-    relative = row.scaled(1 / np.where(size > 0, size, np.nan))
+    relative = row.relative()
     negative = replace(alpha, value=np.minimum(alpha.value, 0))
     return not (
         relative[inner].differs(relative[[index - 1 for index in inner]], slack).any()

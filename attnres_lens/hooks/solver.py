@@ -128,7 +128,9 @@ def _least_squares(v: Tensor, h: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
     # The weights cannot even out the noise for every reader at once. So it is also estimated on the channels where
     # each source lies, as a sandwich estimator would, and the larger estimate counts.
     squares = torch.baddbmm(h, coefficient, unit, alpha=-1).square_()
-    local = squares @ (inverse @ unit).square_().mT
+    own = (inverse @ unit).square_()
+    leverage = own.cumsum(dim=1)[:, seen - 1]  # the share of a channel's noise that the fit has absorbed
+    local = (squares / (1 - leverage).clamp_(min=0.01)) @ own.mT
     noise = torch.maximum(local, (squares.sum(dim=-1) / (v.shape[2] - seen))[..., None]).sqrt()
     # The second term bounds the ridge's own pull, which is all the error there is when a fit is exact.
     error = noise * inflation.sqrt() + RIDGE * inflation * coefficient.norm(dim=-1, keepdim=True)

@@ -182,7 +182,9 @@ def _moments(weights: Weights) -> tuple[np.ndarray, np.ndarray]:
     mean = _over_known(weights.value)
     variance = _over_known((weights.value - mean) ** 2 - weights.error**2)
     # Noise alone gives a mean squared z-score of 1, or up to 1.5 where the errors are a little too small.
-    scores = _over_known(((weights.value - mean) / np.maximum(weights.error, 1e-100)) ** 2)
+    precision = np.where(np.isnan(weights.value), np.nan, np.maximum(weights.error, 1e-100) ** -2)
+    constant = np.nansum(weights.value * precision, axis=0) / np.nansum(precision, axis=0)
+    scores = _over_known((weights.value - constant) ** 2 * precision)
     is_noise = scores < 1.5 * (1 + SIGNIFICANT * np.sqrt(2 / len(weights.value)))
     return mean, np.sqrt(np.where(is_noise, 0, np.maximum(variance, 0)))
 

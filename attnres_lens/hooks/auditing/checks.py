@@ -91,7 +91,7 @@ def _of_the_end(found: Evidence) -> Iterator[Departure]:
         yield Departure(
             "no_final_mix", "There is no final mix: the head reads a plain sum.", f"{values} on every token."
         )
-    elif not found.mixers[FINAL] and any(found.mixers.values()):
+    elif found.final_has_no_query:
         yield Departure("no_final_mix", "There is no final mix.", f"{values}, and it has no query of its own.")
 
 
@@ -126,19 +126,19 @@ def _of_the_weights(found: Evidence, scheme: Scheme, fresh: bool) -> Iterator[De
     if scales := {it.query_scale for it in found.wiring.readers} - {1.0}:
         evidence = f"The weights follow from the queries only with a factor of {min(scales):.3g}."
         yield Departure("scaled_logits", "The logits are scaled by 1/√d.", evidence)
-    if fresh:
-        plain = found.wiring.softmax and not _doubled(found)
-        given = {
-            name: found.as_given[name]
-            for name in (*found.inner, FINAL)
-            if found.mixers.get(name) and name in found.rows
-        }
-        expected = {name: 1 / it.value.shape[1] if plain else found.at_zero[name] for name, it in given.items()}
-        if uneven := [name for name, it in given.items() if it.differs(expected[name], found.slack).any()]:
-            evidence = f"Uneven in {listed(uneven)}; {uneven[-1]} weighs the blocks {_shown(given[uneven[-1]])}."
-            yield Departure(
-                "not_uniform", "A fresh model's weights are not uniform: the queries must start at zero.", evidence
-            )
+    if fresh and (uneven := [it for it in (*found.inner, FINAL) if it in found.rows and _uneven(found, it)]):
+        evidence = f"Uneven in {listed(uneven)}; {uneven[-1]} weighs the blocks {_shown(found.as_given[uneven[-1]])}."
+        yield Departure("not_uniform", "A fresh model's weights are not uniform.", evidence)
+
+
+def _uneven(found: Evidence, name: str) -> bool:
+    """Its mixing parameters do not start at zero, or a fixed bias favours some of the blocks that it reads."""
+    given = found.as_given[name]
+    if given.differs(found.at_zero[name], found.slack).any():
+        return True
+    read = given[np.flatnonzero(given.differs(0.0, found.slack)).tolist()]
+    is_softmax = found.wiring.softmax and found.wiring.readers[found.names.index(name)].softmax
+    return bool(is_softmax and not _doubled(found) and read.differs(read[:1], found.slack).any())
 
 
 def _cumulative(found: Evidence) -> bool:

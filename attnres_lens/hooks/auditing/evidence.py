@@ -34,7 +34,8 @@ class Evidence:
         """The measured rows, each up to its newest source. Behind a norm, the embedding's coefficient is taken as 1."""
         rows = {}
         for reader, row, shape in zip(self.wiring.readers, self.mixes.rows, self.mixes.shapes, strict=True):
-            row = shape if reader.normed else row
+            if reader.normed:
+                row = row.over(row[:1]) if shape[:1].differs(0.0, self.slack / 100).any() else shape
             if np.isfinite(row.value).all(axis=1).mean() >= 0.5:
                 rows[reader.name] = row[: self.sources.index(reader.newest) + 1] if reader.newest else row
         return rows
@@ -56,6 +57,12 @@ class Evidence:
         return {
             name: self.mixes.mixer_parameters(read) for name, read in zip(self.names, self.mixes.reads, strict=True)
         }
+
+    @property
+    def final_has_no_query(self) -> bool:
+        """The sublayers have mixing parameters of their own, and the final reader has at most the last one's."""
+        *inner, last = (set(it) for name, it in self.mixers.items() if name != FINAL)
+        return bool(last) and set(self.mixers[FINAL]) <= (last if last not in inner else set())
 
     def alphas(self, mixes: Mixes) -> dict[str, Weights]:
         """Each block's share of a measured reader's weights."""

@@ -39,15 +39,15 @@ def discover(trace: Trace) -> tuple[Scene, Structure]:
 
 
 def _structure(scene: Scene, found: Span) -> Structure:
-    # A source that nothing reads leaves no evidence, nor do sources that outnumber the channels. Their like in
-    # other layers shows where they are.
-    templates = {template(it) for it in found.sources[1:]}
-    alike = [it for it in scene.sightings if template(it) in templates and it.time > found.sources[0].time]
-    span = Span(scene, found.sources[:1])
+    embed, has_grad = find_embedding(scene, found.sources[0], found.sources[1].time)
+    entered = scene.at[embed.edge][0] if embed.edge else embed
+    span = Span(scene, [entered])
     sublayers: list[Sublayer] = []
     claimed: set[Edge] = set()
-    for source in sorted({*found.sources[1:], *alike}, key=lambda it: it.time):
+    for source in sorted([*found.sources[1:], *_without_evidence(scene, found)], key=lambda it: it.time):
         since = sublayers[-1].source.time if sublayers else -1
+        if source.time <= since or (sublayers and scene.parallel(sublayers[-1].source, source)):
+            continue
         if span.full:
             known = {template(read.sighting) for it in sublayers for read in it.reads}
             reads = [_plain(scene, it) for it in _between(scene, since, source.time) if template(it) in known]
@@ -59,17 +59,33 @@ def _structure(scene: Scene, found: Span) -> Structure:
         sublayers.append(Sublayer(outermost(scene, source, reads), reads))
         span.add(source)
 
-    last = sublayers[-1].source
     end = scene.sightings[-1].time + 1
     if span.full:
-        norms = [it for it in _between(scene, last.time, end) if it.side == "input" and it.visit in scene.norms]
-        final = [_plain(scene, it) for it in norms[-1:]]
+        after = _between(scene, sublayers[-1].source.time, end)
+        final = [_plain(scene, it) for it in after if it.side == "input" and it.visit in scene.norms][-1:]
     else:
         final = find_reads(scene, span, scene.trace.output, end, claimed)[-1:]
-    first = sublayers[0].reads[0].sighting if sublayers[0].reads else found.sources[0]
-    structure = Structure(*find_embedding(scene, found.sources[0], first.time), sublayers, final)
+    if sublayers[0].reads:
+        embed, has_grad = find_embedding(scene, found.sources[0], sublayers[0].reads[0].sighting.time)
+    structure = Structure(embed, has_grad, sublayers, final)
     _require_unbroken(scene, structure)
     return structure
+
+
+def _without_evidence(scene: Scene, found: Span) -> list[Sighting]:
+    """Sources that nothing reads, or that outnumber the channels. Their like in other layers shows where they are."""
+    templates = {template(it) for it in found.sources[1:]}
+    alike = [it for it in scene.sightings if template(it) in templates and it.time > found.sources[0].time]
+    if found.full:
+        return [it for it in alike if it.time > found.sources[-1].time]
+    inside: set[Edge] = set()
+    head: set[Edge] = set()
+    for source in found.sources[1:]:
+        find_reads(scene, found, source.edge, source.time, inside)
+    find_reads(scene, found, scene.trace.output, scene.sightings[-1].time + 1, head)
+    alike = [it for it in alike if it.edge not in inside and found.unexplained(scene.values(it)) > scene.tolerance]
+    # A head may read the last source alone. More of them on the way to it mean that the stream is broken.
+    return alike if sum(it.edge in head for it in alike) <= 1 else [it for it in alike if it.edge not in head]
 
 
 def _between(scene: Scene, start: int, stop: int) -> list[Sighting]:

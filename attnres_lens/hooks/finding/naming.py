@@ -9,7 +9,7 @@ from torch import nn
 
 from attnres_lens.hooks.finding.graph import Edge, walk_back
 from attnres_lens.hooks.finding.scene import Scene
-from attnres_lens.hooks.finding.structure import Read, Structure
+from attnres_lens.hooks.finding.structure import Read, Structure, Sublayer
 
 KINDS = {
     "attn": re.compile(r"attn|attention|(^|[._])(mha|mla|gqa|sa|att)($|[._])"),
@@ -35,7 +35,7 @@ def parameters_by_source(model: nn.Module, scene: Scene, structure: Structure) -
     reached = []
     for start in [*(it.edge for it in structure.sources), scene.trace.output]:
         walk = walk_back(start, lambda edge: edge in ends or edge in claimed)
-        claimed |= walk.passed
+        claimed.update(walk.passed)
         reached.append(set(scene.parameters(walk.leaves)))
     users = Counter(name for names in reached for name in names)
     reading = {name for read in structure.reads for name in _norm_parameters(scene, read)}
@@ -45,9 +45,7 @@ def parameters_by_source(model: nn.Module, scene: Scene, structure: Structure) -
     for source, names in zip(structure.sources, reached, strict=False):
         names -= reading
         # Parameters that run without gradients are in no graph, but lie in the module that gave the output.
-        inside = {
-            name for name in scene.trace.weights if source.side == "output" and name.startswith(f"{source.visit.path}.")
-        }
+        inside = scene.trace.parameters_of(source.visit.module) if source.side == "output" else set()
         names |= inside - in_graph
         foreign = {prefix for name in in_graph - names for prefix in _prefixes(name)}
         units = {next(it for it in _prefixes(name) if it not in foreign) for name in names}
@@ -65,7 +63,7 @@ def _norm_parameters(scene: Scene, read: Read) -> set[str]:
     sighting = read.sighting
     entering = scene.at.get(sighting.edge, [sighting]) if sighting.edge else [sighting]
     norms = [it.visit for it in entering if it.side == "input" and it.visit in scene.norms]
-    return {f"{visit.path}.{name}" for visit in norms for name, _ in visit.module.named_parameters()}
+    return {name for visit in norms for name in scene.trace.parameters_of(visit.module)}
 
 
 def kind_of(model: nn.Module, scene: Scene, owned: Owned, fallback: str) -> str:
@@ -89,15 +87,18 @@ def kind_of(model: nn.Module, scene: Scene, owned: Owned, fallback: str) -> str:
     return words[0] if words else "sublayer"
 
 
-def numbered(kinds: Sequence[str]) -> list[str]:
-    """`kind.layer`. A layer ends with its MLP, or when a kind comes again."""
+def numbered(kinds: Sequence[str], sublayers: Sequence[Sublayer]) -> list[str]:
+    """`kind.layer`. A layer ends with its MLP, or when a kind comes again; sublayers that read one state share it."""
     names, layer = [], 0
-    used: set[str] = set()
-    for kind in kinds:
-        if kind in used or "mlp" in used:
-            layer, used = layer + 1, set()
-        used.add(kind)
-        names.append(f"{kind}.{layer}")
+    used: Counter[str] = Counter()
+    state: set[Edge | None] = set()
+    for kind, sublayer in zip(kinds, sublayers, strict=True):
+        read = {it.sighting.edge for it in sublayer.reads} - {None}
+        if (kind in used or "mlp" in used) and not read & state:
+            layer, used = layer + 1, Counter()
+        names.append(f"{kind}.{layer}.{used[kind]}" if kind in used else f"{kind}.{layer}")
+        used[kind] += 1
+        state = read
     return names
 
 

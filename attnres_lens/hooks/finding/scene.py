@@ -113,7 +113,19 @@ class Scene:
 
     @cached_property
     def norm_outputs(self) -> set[Edge | None]:
-        return {self.of(visit, "output")[0].edge for visit in self.norms} - {None}
+        """With what the norms make on the way, and the outputs' slices, casts and transposes."""
+        edges = {self.of(visit, "output")[0].edge for visit in self.norms}
+        edges |= {it.edge for it in self.distinct if self._is_made_in_norm(it)}
+        edges -= {None}
+        for sighting in self.distinct:
+            walk = walk_back(sighting.edge, self.at.__contains__)
+            follows_norm = len(walk.stops) == 1 and not walk.leaves and walk.stops[0] in edges
+            if follows_norm and torch.allclose(self.values(self.at[walk.stops[0]][0]), self.values(sighting), rtol=0.01):
+                edges.add(sighting.edge)
+        return edges
+
+    def _is_made_in_norm(self, sighting: Sighting) -> bool:
+        return sighting.visit not in self.norms and any(it.encloses(sighting.visit) for it in self.norms)
 
     def views(self, sighting: Sighting) -> list[View]:
         """The tensor itself, then each way in which it could be the output of a norm that no hook can see into."""

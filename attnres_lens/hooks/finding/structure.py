@@ -50,8 +50,8 @@ def find_reads(scene: Scene, span: Span, start: Edge | None, before: int, claime
 
     def stop(edge: Edge) -> bool:
         # A norm without gain leaves a mix a mix, but the reader is what went into it.
-        may_be_read = edge in scene.at and (edge in sources or edge not in scene.norm_outputs)
-        if edge not in claimed and may_be_read and (view := span.view_of(scene.at[edge][0])):
+        may_be_read = edge in scene.at and (edge in sources or (edge not in scene.norm_outputs and edge not in claimed))
+        if may_be_read and (view := span.view_of(scene.at[edge][0])):
             views[edge] = view
         return edge in views or edge in claimed
 

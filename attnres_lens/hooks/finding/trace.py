@@ -63,6 +63,11 @@ class Trace:
     weights: dict[str, Tensor]
     """The stand-ins, by their parameters' names."""
     output: Edge | None
+    names: dict[Tensor, str]
+    """Of the model's own parameters. A module that is registered twice has other paths than its parameters."""
+
+    def parameters_of(self, module: nn.Module) -> set[str]:
+        return {self.names[it] for it in nn.Module.parameters(module) if it in self.names}
 
 
 def trace(model: nn.Module, call: Call, stand_in: StandIn | None = None) -> Trace:
@@ -162,7 +167,8 @@ def _trace(model: nn.Module, call: Call, upcast: bool, stand_in: StandIn) -> Tra
                 hooks.enter_context(module.register_forward_hook(leave, always_call=True))
         run = call.map(lambda it: widen(it).clone().requires_grad_(it.is_floating_point() and it is call.main))
         output = torch.func.functional_call(model, weights | buffers, run.args, dict(run.kwargs))
-    return Trace(call, sightings, visits, weights, edge_of(_main_output(output)))
+    names = {it: name for name, it in model.named_parameters() if name in weights}
+    return Trace(call, sightings, visits, weights, edge_of(_main_output(output)), names)
 
 
 def _main_output(output: Any) -> Tensor | None:

@@ -18,12 +18,15 @@ from attnres_lens.schema import EMBED
 
 COMMON_EPS = (1e-6, 1e-5, 1e-8, float(np.finfo(np.float32).eps), 1e-12, 0.0)
 MAX_QUERY_PARTS = 8
+QUERY_MARGIN = 0.03  # allows for another eps in the key norm; a wrong product misses by a tenth or more
 
 
 @dataclass(frozen=True)
 class Query:
     parameters: tuple[str, ...]
     scale: float
+    miss: float
+    """The relative error of the logits that it predicts."""
 
 
 @dataclass(frozen=True)
@@ -56,9 +59,8 @@ class Mixes:
 
     @cached_property
     def shapes(self) -> list[Weights]:
-        """Each row over its largest coefficient, which is all that a reader behind a norm shows."""
-        sizes = [np.fmax.reduce(np.abs(row.value), axis=1, keepdims=True) for row in self.rows]
-        return [row.scaled(1 / np.where(size > 0, size, np.nan)) for row, size in zip(self.rows, sizes, strict=True)]
+        """Each row without its scale, which is all that a reader behind a norm shows."""
+        return [row.relative() for row in self.rows]
 
     def varies(self, weights: Weights) -> bool:
         """Whether any of the weights depends on the token."""
@@ -96,21 +98,24 @@ class Mixes:
         sums, rms = self.block_sums(blocks), self.block_rms(blocks)
         choosing = [index for index, n_seen in enumerate(self.n_seen) if blocks[n_seen - 1] != blocks[0]]
         measured = [index for index in choosing if np.isfinite(self.rows[index].value).all(axis=1).any()]
+        candidates = []
         for value_eps in (None, self._best_eps(blocks, rms)):
-            alphas = [self._alpha(index, blocks, rms, value_eps) for index in range(len(self.rows))]
             holds = [self._holds(index, blocks, rms, value_eps) for index in range(len(self.rows))]
             good = [index for index in measured if holds[index]]
             if 2 * len(good) < len(measured) or not good:
                 continue
             queries = [
-                self._query(self.reads[index], alphas[index], blocks, sums) if index in good else None
-                for index in range(len(self.rows))
+                self._query(read, self._alpha(index, blocks, rms, value_eps), blocks, sums) if index in good else None
+                for index, read in enumerate(self.reads)
             ]
             # Any positive row behind a norm can be scaled to a sum of 1, and a Highway's rows have that sum too.
             in_doubt = all(self.reads[index].view.normed for index in good) or self._is_recurrence(good)
             if any(queries) or not in_doubt:
-                return Softmax(value_eps, holds, queries)
-        return None
+                for index in good:
+                    holds[index] = queries[index] is not None or not self.reads[index].view.normed
+                miss = sum(it.miss if it else QUERY_MARGIN for it in queries)
+                candidates.append(((-sum(holds), miss), Softmax(value_eps, holds, queries)))
+        return min(candidates, key=lambda it: it[0])[1] if candidates else None
 
     def _alpha(self, index: int, blocks: Sequence[str], rms: np.ndarray, value_eps: float | None) -> Weights:
         alpha = block_weights(self.rows[index], blocks, rms, value_eps)
@@ -157,7 +162,7 @@ class Mixes:
         n_seen = self.n_seen[self.reads.index(read)]
         keys = sums[:, [span.stop - 1 for span in spans(blocks[:n_seen])]]
         tokens = (alpha.value > 30 * alpha.error).all(axis=1)
-        if tokens.sum() < 3:
+        if tokens.sum() < 3 or not self.varies(alpha):
             return None
 
         def centred(logits: np.ndarray) -> np.ndarray:
@@ -168,14 +173,14 @@ class Mixes:
         keys = keys / np.sqrt((keys**2).mean(axis=-1, keepdims=True) + 1e-6)
         for names, vector in self._products(read):
             for scale in (1.0, self.scene.width**-0.5):
-                # The margin allows for another eps in the key norm; a wrong product misses by a tenth or more.
-                if np.linalg.norm(centred(scale * keys @ vector) - observed) < 0.03 * np.linalg.norm(observed):
-                    return Query(names, scale)
+                miss = np.linalg.norm(centred(scale * keys @ vector) - observed) / np.linalg.norm(observed)
+                if miss < QUERY_MARGIN:
+                    return Query(names, scale, float(miss))
         return None
 
     def _products(self, read: Read) -> Iterator[tuple[tuple[str, ...], np.ndarray]]:
         vectors, rows = {}, {}
-        for name in self.mixer_parameters(read)[:MAX_QUERY_PARTS]:
+        for name in [*self.mixer_parameters(read)[:MAX_QUERY_PARTS], *filter(None, [read.view.gain])]:
             weight = self.scene.trace.weights[name].detach().cpu().double().numpy()
             if weight.size == self.scene.width:
                 vectors[name] = weight.ravel()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 import xarray as xr
 
+from attnres_lens.errors import InputError
 from attnres_lens.store import RunWriter
 
 MAX_WAITING = 16
@@ -22,7 +23,11 @@ class Outbox:
         self._failed = False
 
     def add_record(self, step: int, record: xr.Dataset) -> None:
-        self.writer.require_fitting(step, record)
+        try:
+            self.writer.require_fitting(step, record)
+        except InputError:
+            self.rewind_to, self._scalars = None, {}  # a refused resume replaces nothing
+            raise
         self._records[step] = record
         if len(self._records) > MAX_WAITING:
             self.mark_missing(min(self._records))

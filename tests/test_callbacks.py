@@ -1,0 +1,103 @@
+"""The callbacks, in the real trainers."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from oracles import assert_same_record, assert_same_weights, gpt2, next_token_loss, ours, tokens
+
+import attnres_lens as al
+
+pytestmark = pytest.mark.filterwarnings("ignore", "error::attnres_lens.LensWarning")
+
+BATCH, PROBE = tokens(4, 8), tokens(2, 6, seed=7)
+
+
+def fit_with_trainer(folder, callbacks, steps=4, resume=None):
+    arguments = transformers.TrainingArguments(
+        folder,
+        max_steps=steps,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        max_grad_norm=0.1,
+        logging_steps=1,
+        save_steps=2,
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
+    )
+    # The Trainer divides by the number of labels, and the first of a row is never predicted.
+    rows = [{"input_ids": row, "labels": torch.cat([torch.tensor([-100]), row[1:]])} for row in BATCH]
+    trainer = transformers.Trainer(gpt2(), arguments, train_dataset=rows, callbacks=callbacks)
+    trainer.train(resume_from_checkpoint=resume)
+    return trainer
+
+
+@pytest.mark.parametrize("probe", [None, PROBE], ids=["live", "probe"])
+def test_the_trainer_is_recorded_before_it_clips(tmp_path, probe):
+    trainer = fit_with_trainer(tmp_path / "a", [al.TrainerCallback(tmp_path / "run.zarr", every=2, probe=probe)])
+    assert_same_weights(trainer.model, fit_with_trainer(tmp_path / "b", []).model)
+    run = al.open_run(tmp_path / "run.zarr")
+    depth = run["depth"].to_dataset()
+    assert depth["step"].values.tolist() == [0, 2] and run.attrs["state"] == "finished"
+    saved = al.load_model(tmp_path / "a" / "checkpoint-2")
+    assert_same_record(depth.sel(step=2), al.capture(saved, BATCH if probe is None else probe))
+    unclipped = al.capture(saved, BATCH)["param_grad_norm"]
+    assert unclipped.max() > 1
+    np.testing.assert_allclose(depth["train_grad_norm"].sel(step=2), unclipped, rtol=1e-4)
+    assert run["scalars"]["loss"].values.tolist() == [it["loss"] for it in trainer.state.log_history[:4]]
+
+
+def test_the_run_resumes_when_the_trainer_does(tmp_path):
+    fit_with_trainer(tmp_path, [al.TrainerCallback(tmp_path / "run.zarr", every=1)])
+    fit_with_trainer(tmp_path, [al.TrainerCallback(tmp_path / "run.zarr", every=1)], 5, tmp_path / "checkpoint-2")
+    run = al.open_run(tmp_path / "run.zarr")
+    assert run["depth"]["step"].values.tolist() == [0, 1, 2, 3, 4] and run.attrs["rewinds"] == 1
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_lightning_is_recorded_across_micro_batches(tmp_path, precision):
+    import lightning
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = ours()
+
+        def training_step(self, batch, _index):
+            return next_token_loss(self.net, batch)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def fit(callbacks):
+        quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+        options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.01, "accelerator": "cpu", "precision": precision}
+        trainer = lightning.Trainer(max_steps=3, callbacks=callbacks, **options, **quiet)
+        trainer.fit(task := Task(), torch.utils.data.DataLoader(BATCH, batch_size=2))
+        return task
+
+    assert_same_weights(fit([al.LightningCallback(tmp_path / "run.zarr", every=2)]), fit([]))
+    run, expected = al.open_run(tmp_path / "run.zarr"), al.capture(ours(), BATCH)
+    assert run["depth"]["step"].values.tolist() == [0, 2]
+    rtol, atol = (1e-4, 1e-6) if precision == "32-true" else (0.1, 0.01)
+    assert_same_record(run["depth"].to_dataset().sel(step=0), expected, rtol=rtol, atol=atol)
+    assert float(run["scalars"]["loss"][0]) == pytest.approx(float(expected["loss"]), rel=rtol)
+
+
+def test_headline_scalars_reach_tensorboard(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from torch.utils.tensorboard import SummaryWriter
+
+    model = ours()
+    with SummaryWriter(tmp_path / "board") as board:
+
+        def to_board(step, scalars):
+            for name, value in scalars.items():
+                board.add_scalar(f"depth/{name}", value, step)
+
+        with al.Recorder(model, tmp_path / "run.zarr", every=3, on_record=to_board) as rec, rec.step(3):
+            next_token_loss(model, BATCH).backward()
+    (event,) = EventAccumulator(str(tmp_path / "board")).Reload().Scalars("depth/final_input_rms")
+    final = model.run_with_cache(BATCH)[1]["final.hook_in"]
+    assert (event.step, event.value) == (3, pytest.approx(np.median(final.square().mean(-1).sqrt()), rel=1e-5))

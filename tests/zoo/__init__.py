@@ -1,0 +1,1 @@
+"""Models to try the toolkit on, each with what is known of it from its source."""
