@@ -24,7 +24,7 @@ def choose(runs: dict[str, xr.DataTree]) -> View:
     with st.sidebar:
         chosen = {name: runs[name] for name in _choose_runs(runs)}
         step = _choose_step(analysis.steps(chosen) if chosen else [])
-        about = "How magnitudes and gradients are taken over tokens. *first* is each sequence's first token, often an outlier."
+        about = "Of magnitudes and gradients, over tokens. *first* is each sequence's first token, often an outlier."
         stat = st.selectbox("Statistic", STATS, index=STATS.index("median"), help=about)
         log = st.toggle("Log scale", value=True)
     return View(chosen, plot.run_colors(st.session_state["seen"]), step, stat, log)

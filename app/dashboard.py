@@ -16,7 +16,7 @@ attnres-lens capture openai-community/gpt2   # or measure a pretrained one"""
 
 def main() -> None:
     st.set_page_config(page_title="attnres-lens", layout="wide")
-    st.html("<style>.stMainBlockContainer { padding: 3rem 2.5rem; }</style>")
+    st.html("<style>.stMainBlockContainer { padding: 4rem 2.5rem; }</style>")
     folder = read_folder(Path(sys.argv[1]).expanduser() if len(sys.argv) > 1 else runs_folder())
     st.sidebar.title("attnres-lens")
     view = choose(folder.runs) if folder.runs else None

@@ -22,6 +22,14 @@ HEATMAPS = {
     ),
 }
 
+PROFILES = {
+    "Dilution": (
+        plot.dilution,
+        "Under PreNorm dilution the stream grows with depth, and each new source counts for less in it.",
+    ),
+    "Gradients": (plot.gradients, "How the learning signal is spread over depth, before clipping."),
+}
+
 
 def show_all(view: View) -> None:
     with st.container(horizontal=True, vertical_alignment="center", horizontal_alignment="distribute"):
@@ -29,16 +37,13 @@ def show_all(view: View) -> None:
         kind = st.segmented_control(
             "Show", list(HEATMAPS), default="Mixing", required=True, label_visibility="collapsed"
         )
-    draw, caption = HEATMAPS[kind or "Mixing"]
-    _show("heatmaps", caption, partial(draw, view.runs, view.step))
+    heatmaps, caption = HEATMAPS[kind or "Mixing"]
+    _show("heatmaps", caption, partial(heatmaps, view.runs, view.step))
 
-    profile = {"step": view.step, "stat": view.stat, "log": view.log, "colors": view.colors}
-    st.subheader("Dilution", anchor=False)
-    caption = "Under PreNorm dilution the stream grows with depth, and each new source counts for less in what the next one reads."
-    _show("dilution", caption, partial(plot.dilution, view.runs, **profile))  # type: ignore[arg-type]
-    st.subheader("Gradients", anchor=False)
-    caption = "How the learning signal is spread over depth, before clipping."
-    _show("gradients", caption, partial(plot.gradients, view.runs, **profile))  # type: ignore[arg-type]
+    for title, (profile, caption) in PROFILES.items():
+        st.subheader(title, anchor=False)
+        draw = partial(profile, view.runs, view.step, stat=view.stat, log=view.log, colors=view.colors)
+        _show(title.lower(), caption, draw)
     st.subheader("Loss", anchor=False)
     caption = "Losses compare only between runs on the same text and tokenizer."
     _show("loss", caption, partial(plot.loss, view.runs, colors=view.colors))

@@ -145,8 +145,9 @@ class Capture(Measuring):
         last, count = analysis.record_at(run), run["depth"].sizes["step"]
         assert last is not None
         print(
-            f"{out}: {count} record{'s' * (count > 1)} of {last.sizes['source']} sources on {int(last['n_tokens'])} tokens; "
-            f"loss {float(last['loss']):.4f}, at most {float(last['unexplained'].max()):.1g} unexplained.\n"
+            f"{out}: {count} record{'s' * (count > 1)} of {last.sizes['source']} sources "
+            f"on {int(last['n_tokens'])} tokens; loss {float(last['loss']):.4f}, "
+            f"at most {float(last['unexplained'].max()):.1g} unexplained.\n"
             f"See it with: attnres-lens dashboard {out.parent}"
         )
 
@@ -244,7 +245,7 @@ def main(args: Sequence[str] | None = None) -> int:
                 print(f"warning: {message}", file=sys.stderr) if kind is LensWarning else show(message, kind, *rest)
             )
             about = "See how a transformer mixes information across depth."
-            command = tyro.cli(Command, args=args, prog="attnres-lens", description=about)  # type: ignore[call-overload]
+            command = tyro.cli(Command, args=args, prog="attnres-lens", description=about)
             return command.run() or 0
     except (LensError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

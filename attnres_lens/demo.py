@@ -32,7 +32,7 @@ def train_demo(folder: Path, steps: int, device: torch.device) -> None:
             pass
     print()
     for job in jobs:
-        loss = float(open_run(job.out)["scalars"]["held_out_loss"][-1])
+        loss = float(open_run(job.out)["scalars"].to_dataset()["held_out_loss"][-1])
         print(f"{job.out}: held-out loss {loss:.3f}{'' if job in waiting else ' (reused)'}")
 
 

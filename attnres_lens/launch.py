@@ -55,7 +55,9 @@ def dashboard(folder: Path, port: int | None = None, browser: bool = True) -> It
         try:
             print(f"Dashboard: {url}", flush=True)
             if browser and _has_display():
-                threading.Thread(target=lambda: wait_until_up(server, port) and webbrowser.open(url), daemon=True).start()
+                threading.Thread(
+                    target=lambda: wait_until_up(server, port) and webbrowser.open(url), daemon=True
+                ).start()
             yield server
         finally:
             server.terminate()

@@ -1,4 +1,4 @@
-"""Getting a model from its name. No remote code runs unless asked for, and nothing is unpickled beyond plain tensors."""
+"""Getting a model from its name. No remote code runs unasked, and nothing is unpickled beyond plain tensors."""
 
 import importlib
 import json

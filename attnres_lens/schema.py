@@ -136,7 +136,7 @@ COORDINATES: dict[str, Definition] = {
     "reader_normed": _define(
         "reader",
         "seen only after a norm",
-        "The norm hides its row's scale, which is set so that alpha sums to 1 or else the embedding's coefficient is 1.",
+        "The norm hides its row's scale, which is set so that alpha sums to 1, or else M[reader, embed] is 1.",
     ),
     "n_visible": _define("reader", "visible blocks", "How many blocks it sees; without blocks, how many sources."),
     "block": _define("block", "block", "Sources that are summed and weighed as one."),

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from attnres_lens.errors import InputError, OccupiedError, require_count
 from attnres_lens.hooks.calls import tensors
-from attnres_lens.hooks.capturing import capture, find_wiring
+from attnres_lens.hooks.capturing import capture
 from attnres_lens.hooks.inputs import Inputs, find_tokenizer
 from attnres_lens.loading import load_model
 from attnres_lens.models.config import CONFIG_FILE
@@ -59,15 +59,14 @@ def capture_checkpoints(
             model = load_model(name, dtype=dtype, device=device, trust_remote_code=trust_remote_code)
             if options.get("tokenizer") is None:
                 options["tokenizer"] = find_tokenizer(model, inputs)
-            wiring = find_wiring(model, inputs, tokenizer=options["tokenizer"], wiring=options.get("wiring"))
-            record = capture(model, inputs, **options | {"wiring": wiring})
+            record = capture(model, inputs, **options)
             del model
             gc.collect()  # modules hold cycles, and the next model must not be loaded beside this one
             _require_same_model(writer, name, record.attrs["model"])
             writer.append(step, record)
             writer.attrs["series"]["checkpoints"][str(step)] = name
             writer.commit()
-        fingerprints = open_run(out)["depth"]["fingerprint"]
+        fingerprints = open_run(out)["depth"].to_dataset()["fingerprint"]
         report_identical(writer, dict(zip(fingerprints["step"].values, fingerprints.values, strict=True)))
     return writer.path
 
@@ -81,7 +80,7 @@ def _checkpoints(path: PathLike) -> list[str]:
     """A folder's numbered checkpoints, even if a last model is saved beside them; otherwise the name itself."""
     folder = Path(path).expanduser()
     inside = [it for it in sorted(folder.iterdir()) if STEP.match(it.name)] if folder.is_dir() else []
-    return [_name(it) for it in [it for it in inside if (it / CONFIG_FILE).is_file()] or [path]]
+    return [_name(it) for it in inside if (it / CONFIG_FILE).is_file()] or [_name(path)]
 
 
 def _steps(names: list[str], steps: Sequence[int] | None) -> Sequence[int]:

@@ -72,7 +72,12 @@ def test_lightning_is_recorded_across_micro_batches(tmp_path, precision):
 
     def fit(callbacks):
         quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-        options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.01, "accelerator": "cpu", "precision": precision}
+        options = {
+            "accumulate_grad_batches": 2,
+            "gradient_clip_val": 0.01,
+            "accelerator": "cpu",
+            "precision": precision,
+        }
         trainer = lightning.Trainer(max_steps=3, callbacks=callbacks, **options, **quiet)
         trainer.fit(task := Task(), torch.utils.data.DataLoader(BATCH, batch_size=2))
         return task

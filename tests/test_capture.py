@@ -101,7 +101,9 @@ def test_our_models_report_exactly_with_more_sources_than_dimensions(residual):
 def test_padding_changes_nothing(make, side):
     model, ids = make(), tokens(1, 12)
     pads = (15, 0) if side == "left" else (0, 15)
-    padded = {name: torch.nn.functional.pad(it, pads) for name, it in {"input_ids": ids, "attention_mask": ids > 0}.items()}
+    padded = {
+        name: torch.nn.functional.pad(it, pads) for name, it in {"input_ids": ids, "attention_mask": ids > 0}.items()
+    }
     record, expected = (al.capture(model, it, tokens=7, per_token=True) for it in (padded, ids))
     assert_same_record(record, expected)
     assert_same_record(record, expected, ["loss", "token_id", "token_position", "token_mixing"])

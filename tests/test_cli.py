@@ -67,7 +67,6 @@ def test_the_demo_starts_three_schemes_alike_and_reuses_them(tmp_path, capsys):
     [
         (["train", "missing.txt"], "no text file or folder"),
         (["train", "text.txt", "--seq-len=9999"], "need at least"),
-        (["train", "text.txt", "--d-model=30"], "multiple of"),
         (["train", "text.txt", "--device=cuda:99"], "no device"),
         (["capture", "oracles:ours", "--text="], "empty"),
         (["capture", "oracles:ours", "--text=a"], "two tokens"),
@@ -82,6 +81,12 @@ def test_bad_input_is_one_line_and_leaves_no_run(tmp_path, capsys, arguments, me
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("error: ") and message in line
     assert not list(tmp_path.rglob("*.zarr"))
+
+
+def test_an_impossible_model_is_refused_while_parsing(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", "text.txt", "--d-model=30"])
+    assert "Rotary attention" in capsys.readouterr().err
 
 
 def test_capture_refuses_an_existing_run(capsys):

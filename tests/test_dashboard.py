@@ -15,7 +15,8 @@ import attnres_lens as al
 from attnres_lens import launch
 
 NAME = "![x](y) <b>$z$ %{y}"
-CELLS = ".st-key-heatmaps .hm image"
+HEATMAPS = ".st-key-heatmaps:not([data-retained])"  # Streamlit keeps the old chart until the new one is drawn
+CELLS = f"{HEATMAPS} .hm image"
 expect.set_options(timeout=30_000)
 
 
@@ -24,7 +25,10 @@ def opened(chromium, folder):
     with socket.socket() as probe:
         probe.bind((launch.HOST, 0))
         port = probe.getsockname()[1]
-    with launch.dashboard(folder, port, browser=False) as server, chromium.new_page(viewport={"width": 1400, "height": 1000}) as page:
+    with (
+        launch.dashboard(folder, port, browser=False) as server,
+        chromium.new_page(viewport={"width": 1400, "height": 1000}) as page,
+    ):
         assert launch.wait_until_up(server, port)
         hosts = set()
         page.on("request", lambda request: hosts.add(urlsplit(request.url).hostname))
@@ -37,7 +41,7 @@ def opened(chromium, folder):
 
 def first_cell(page):
     """The weight of the embedding in the final reader of the first run, as plotly holds it."""
-    return page.evaluate("document.querySelector('.st-key-heatmaps .js-plotly-plot').calcdata[0][0].z.at(-1)[0]")
+    return page.locator(f"{HEATMAPS} .js-plotly-plot").evaluate("plot => plot.calcdata[0][0].z.at(-1)[0]")
 
 
 def test_runs_are_drawn_side_by_side_and_the_slider_moves_through_steps(chromium, tmp_path):
@@ -51,18 +55,18 @@ def test_runs_are_drawn_side_by_side_and_the_slider_moves_through_steps(chromium
         expect(page.locator(CELLS)).to_have_count(4)
         expect(page.locator(CELLS).first).to_have_attribute("href", re.compile("^data:image/png"))
         expect(page.locator(".js-plotly-plot")).to_have_count(4)
-        expect(page.locator(".st-key-heatmaps")).to_contain_text(f"{NAME} · step 0 · pre-MLP")
+        expect(page.locator(HEATMAPS)).to_contain_text(f"{NAME} · pre-MLP")
         expect(page.locator(".st-key-dilution")).to_contain_text("relative depth")
         expect(page.get_by_text(re.compile("broken.zarr is damaged"))).to_be_visible()
         assert first_cell(page) == pytest.approx(float(records[20]["mixing"][-1, 0]))
 
         page.get_by_role("slider").press("ArrowLeft")
-        expect(page.locator(".st-key-heatmaps")).to_contain_text("block · step 10")
+        expect(page.locator(HEATMAPS)).to_contain_text("block · step 10")
         assert first_cell(page) == pytest.approx(float(records[10]["mixing"][-1, 0]))
 
         page.get_by_text("Alpha", exact=True).click()
         expect(page.locator(CELLS)).to_have_count(2)
-        expect(page.locator(".st-key-heatmaps")).to_contain_text("block.3")
+        expect(page.locator(HEATMAPS)).to_contain_text("block.3")
 
 
 def test_an_empty_folder_says_what_to_type_and_a_live_run_grows(chromium, tmp_path):
@@ -71,9 +75,9 @@ def test_an_empty_folder_says_what_to_type_and_a_live_run_grows(chromium, tmp_pa
         with al.Recorder(model := ours(), tmp_path / "runs" / "live.zarr", every=1) as rec:
             for steps in ([0], [1, 2], [3]):
                 train(model, rec, steps)
-                expect(page.locator(".st-key-heatmaps")).to_contain_text(f"live · step {steps[-1]}")
+                expect(page.locator(HEATMAPS)).to_contain_text(f"live · step {steps[-1]}")
             page.get_by_role("slider").press("ArrowLeft")
-            expect(page.locator(".st-key-heatmaps")).to_contain_text("live · step 2")
+            expect(page.locator(HEATMAPS)).to_contain_text("live · step 2")
             train(model, rec, [4])
             expect(page.get_by_role("slider")).to_have_attribute("max", "4")
-            expect(page.locator(".st-key-heatmaps")).to_contain_text("live · step 2")
+            expect(page.locator(HEATMAPS)).to_contain_text("live · step 2")

@@ -3,6 +3,8 @@
 Fake tensors have shapes and a device but no values, so any attempt to read one on the host raises.
 """
 
+from dataclasses import replace
+
 import pytest
 import torch
 from oracles import BY_HAND, assert_same_record, gpt2, last_record, next_token_loss, ours, tokens
@@ -34,7 +36,9 @@ def test_a_record_is_one_transfer_and_no_hook_reads_a_value(tmp_path, monkeypatc
     model, jobs = ours(), []
     wiring = al.find_wiring(model, tokens(), wiring=BY_HAND if solved else None)
     monkeypatch.setattr(transfer, "_arrival", lambda _: None)
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.no_grad() if not torch.is_grad_enabled() else torch.enable_grad())
+    monkeypatch.setattr(
+        torch, "autocast", lambda *_, **__: torch.no_grad() if not torch.is_grad_enabled() else torch.enable_grad()
+    )
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: False)
     # The background thread would wait for values that fake tensors do not have.
     monkeypatch.setattr(recorder.Jobs, "submit", lambda _, job: jobs.append(job))
@@ -45,7 +49,7 @@ def test_a_record_is_one_transfer_and_no_hook_reads_a_value(tmp_path, monkeypatc
             model.zero_grad()
             model._apply(lambda it: fake.from_tensor(it.detach()).to("meta"))
             if probe:
-                rec._prepared = rec._prepared[0].map(lambda it: it.to("meta")), None
+                rec._batch = replace(rec._batch, call=rec._batch.call.map(lambda it: it.to("meta")))
             ids = tokens().to("meta")
             with Transfers() as transfers:
                 with rec.step(1):
@@ -63,7 +67,9 @@ def test_tensors_of_all_types_survive_being_packed_into_one_transfer():
     values = {"flag": torch.tensor([True, False, True]), "single": torch.randn(3, 5).T, "long": torch.tensor(2**62)}
     packed, layout = transfer.pack(values)
     assert packed.shape == (3 + 15 * 4 + 8,)
-    assert {name: it.tolist() for name, it in transfer.unpack(packed, layout).items()} == {name: it.tolist() for name, it in values.items()}
+    assert {name: it.tolist() for name, it in transfer.unpack(packed, layout).items()} == {
+        name: it.tolist() for name, it in values.items()
+    }
 
 
 @pytest.mark.cuda

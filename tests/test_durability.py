@@ -54,7 +54,9 @@ def test_a_killed_writer_loses_nothing_committed_and_shows_nothing_partial(tmp_p
         reader = None
         try:
             for _ in range(KILLS):
-                with subprocess.Popen([sys.executable, writer.__file__, template, path], stdout=subprocess.PIPE) as child:
+                with subprocess.Popen(
+                    [sys.executable, writer.__file__, template, path], stdout=subprocess.PIPE
+                ) as child:
                     committed = [child.stdout.readline()]
                     reader = reader or pool.submit(poll)
                     time.sleep(moments.uniform(0, 0.6))
@@ -105,7 +107,9 @@ def test_a_full_disk_stops_no_training_and_the_records_are_retried(tmp_path, dis
         with pytest.warns(al.LensWarning, match="No space left"):
             train(model, rec, [1, 2])
         for run in (al.open_run(path), xr.open_datatree(path)):
-            assert_same_record(run["depth"].to_dataset(), unbroken[1]["depth"].to_dataset().isel(step=[0]), rtol=0, atol=0)
+            assert_same_record(
+                run["depth"].to_dataset(), unbroken[1]["depth"].to_dataset().isel(step=[0]), rtol=0, atol=0
+            )
         disk["room"] = None
         train(model, rec, [3])
     assert_same_weights(model, unbroken[0])

@@ -67,7 +67,9 @@ def test_the_parameters_of_a_mixture_include_experts_that_the_trace_did_not_use(
     record = al.capture(model, ids)
     model(ids, labels=ids).loss.backward()
     grads = [it.grad.flatten() for it in model.model.layers[1].mlp.parameters()]
-    assert float(record["param_grad_norm"].sel(source="mlp.1")) == pytest.approx(float(torch.cat(grads).norm()), rel=1e-4)
+    assert float(record["param_grad_norm"].sel(source="mlp.1")) == pytest.approx(
+        float(torch.cat(grads).norm()), rel=1e-4
+    )
 
 
 @pytest.mark.parametrize("name", ["inkling2", "phi", "opt", "x-transformers (aggregated)"])
@@ -108,5 +110,7 @@ def test_more_sources_than_dimensions_end_in_a_stated_limit():
     np.testing.assert_allclose(record["mixing"][:8, :8], np.where(np.tri(8), 1, np.nan), atol=1e-4)
     assert record["mixing"][8:].isnull().all()
     states = model(tokens(vocab=128), output_hidden_states=True).hidden_states
-    np.testing.assert_allclose(record["input_rms"].sel(stat="mean")[:-1:2], [rms(it).mean() for it in states[:-1]], rtol=1e-5)
+    np.testing.assert_allclose(
+        record["input_rms"].sel(stat="mean")[:-1:2], [rms(it).mean() for it in states[:-1]], rtol=1e-5
+    )
     assert record["output_grad_rms"].notnull().all()

@@ -38,7 +38,10 @@ def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
         "class Config(GPT2Config):\n    model_type = 'custom'\n"
         "class CustomForCausalLM(GPT2LMHeadModel):\n    config_class = Config\n"
     )
-    config = json.loads((folder / "config.json").read_text()) | {"model_type": "custom", "architectures": ["CustomForCausalLM"]}
+    config = json.loads((folder / "config.json").read_text()) | {
+        "model_type": "custom",
+        "architectures": ["CustomForCausalLM"],
+    }
     config["auto_map"] = {"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.CustomForCausalLM"}
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(al.InputError, match="--trust-remote-code"):

@@ -73,7 +73,9 @@ def test_dilution_shows_the_median_and_the_two_contributions(records):
     expected += [np.diag(record["contribution"]), record["contribution"][:, 0]]
     np.testing.assert_array_equal([trace.y for trace in figure.data], expected)
     assert figure.layout.yaxis.title.text == "input_rms (median)"
-    np.testing.assert_array_equal(al.plot.gradients(record, stat="max").data[0].y, record["output_grad_rms"].sel(stat="max"))
+    np.testing.assert_array_equal(
+        al.plot.gradients(record, stat="max").data[0].y, record["output_grad_rms"].sel(stat="max")
+    )
 
 
 def test_runs_of_different_depth_share_a_relative_axis_and_keep_their_colours(records):

@@ -58,7 +58,9 @@ def test_a_record_is_the_capture_of_its_batch(path, make, probe):
     with al.Recorder(model, path, probe=probe) as rec, rec.step(0):
         next_token_loss(model, tokens()).backward()
     assert_same_record(last_record(path), al.capture(model, tokens() if probe is None else probe))
-    np.testing.assert_allclose(last_record(path)["train_grad_norm"], al.capture(model, tokens())["param_grad_norm"], rtol=1e-5)
+    np.testing.assert_allclose(
+        last_record(path)["train_grad_norm"], al.capture(model, tokens())["param_grad_norm"], rtol=1e-5
+    )
 
 
 def test_steps_that_are_not_due_have_no_hook(path):
@@ -101,14 +103,20 @@ def test_scalars_of_any_name_at_any_pace(path):
         rec.flush()
         rec.log(3, loss=torch.tensor([2.0], dtype=torch.bfloat16))
         rec.log(0, late=7)
-        for bad, message in [({"loss": "high"}, "single numbers"), ({"train.lr": 1}, "one name"), ({"step": 1}, "name")]:
+        for bad, message in [
+            ({"loss": "high"}, "single numbers"),
+            ({"train.lr": 1}, "one name"),
+            ({"step": 1}, "name"),
+        ]:
             with pytest.raises(al.InputError, match=message):
                 rec.log(3, **bad)
         with pytest.raises(al.InputError, match="ascend"):
             rec.log(2, loss=1)
     scalars = al.open_run(path)["scalars"].to_dataset()
-    np.testing.assert_equal({name: it.values.tolist() for name, it in scalars.variables.items()},
-        {"step": [0, 3], "loss": [1, 2], "train.lr": [0.5, np.nan], "late": [7, np.nan]})
+    np.testing.assert_equal(
+        {name: it.values.tolist() for name, it in scalars.variables.items()},
+        {"step": [0, 3], "loss": [1, 2], "train.lr": [0.5, np.nan], "late": [7, np.nan]},
+    )
     json.loads((path / "zarr.json").read_text(), parse_constant=pytest.fail)
 
 
@@ -202,7 +210,10 @@ def test_resuming_with_another_model_is_refused(path, other):
 def test_resuming_with_other_blocks_is_refused_before_anything_is_replaced(path):
     with al.Recorder(model := make_port(2), path, every=1) as rec:
         train(model, rec)
-    with pytest.raises(al.InputError, match="differs"), al.Recorder(model := make_port(4), path, every=2, resume=True) as rec:
+    with (
+        pytest.raises(al.InputError, match="differs"),
+        al.Recorder(model := make_port(4), path, every=2, resume=True) as rec,
+    ):
         train(model, rec, [2])
     assert al.open_run(path)["depth"].sizes["step"] == 4
 

@@ -7,7 +7,9 @@ from attnres_lens.hooks.solver import solve
 
 
 def planted(n_sources=6, width=64, n_tokens=40, noise=0.0):
-    sources = torch.randn(n_sources, n_tokens, width, dtype=torch.float64) * torch.logspace(-1, 1, n_sources)[:, None, None]
+    sources = (
+        torch.randn(n_sources, n_tokens, width, dtype=torch.float64) * torch.logspace(-1, 1, n_sources)[:, None, None]
+    )
     truth = (0.5 + torch.rand(n_tokens, n_sources, n_sources, dtype=torch.float64)).tril()
     readers = torch.einsum("trs,std->rtd", truth, sources)
     return sources, readers + noise * torch.randn_like(readers), truth

@@ -42,7 +42,7 @@ def record(tmp_path):
             body(model)
         for ours_, theirs in zip(model.parameters(), twin.parameters(), strict=True):
             torch.testing.assert_close(ours_.grad, theirs.grad, rtol=0, atol=0, equal_nan=True)
-        assert not hooks_on(model)
+        assert len(hooks_on(model)) == len(hooks_on(twin))
         return last_record(path), twin
 
     return run
@@ -84,7 +84,9 @@ def checkpointed_ours(reentrant):
 
 @live_and_probe
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize(("wrapped", "make"), [(checkpointed_gpt2, lambda: gpt2(dropout=0.1)), (checkpointed_ours, ours)])
+@pytest.mark.parametrize(
+    ("wrapped", "make"), [(checkpointed_gpt2, lambda: gpt2(dropout=0.1)), (checkpointed_ours, ours)]
+)
 def test_activation_checkpointing_changes_nothing(record, wrapped, make, reentrant, probe):
     def two_passes_then_backward(model):
         sum(next_token_loss(model, part) / 2 for part in BATCH.split(2)).backward()
@@ -113,7 +115,9 @@ def test_bfloat16_autocast(tmp_path, make, probe, outside):
     actual = last_record(tmp_path / "run.zarr")
     np.testing.assert_allclose(actual["train_grad_norm"], sublayer_grad_norms(twin), rtol=1e-5)
     expected = al.capture(make(), BATCH if probe is None else probe)
-    assert_same_record(actual, expected, ["mixing", "input_rms", "output_grad_rms", "param_grad_norm"], rtol=0.08, atol=2e-3)
+    assert_same_record(
+        actual, expected, ["mixing", "input_rms", "output_grad_rms", "param_grad_norm"], rtol=0.08, atol=2e-3
+    )
 
 
 @live_and_probe
@@ -156,7 +160,9 @@ def test_frozen_parameters_have_no_norm_and_the_others_keep_theirs(record, probe
 
     actual, expected = record(frozen, plain, probe=probe)[0], record(gpt2, plain, probe=probe)[0]
     assert_same_record(actual, expected, ["mixing", "output_grad_rms"])
-    np.testing.assert_allclose(actual["param_grad_norm"], expected["param_grad_norm"].where(expected["source"] != "attn.1"))
+    np.testing.assert_allclose(
+        actual["param_grad_norm"], expected["param_grad_norm"].where(expected["source"] != "attn.1")
+    )
 
 
 def test_dropout_is_recorded_as_it_fell(record):
@@ -239,4 +245,6 @@ def test_a_compiled_model_is_recorded_and_never_recompiled(tmp_path, probe, pass
     assert n_compiled == (2 if probe is None else n_steps)
     assert_same_weights(model, twin)
     assert_same_record(last_record(tmp_path / "run.zarr"), al.capture(twin, BATCH if probe is None else probe))
-    np.testing.assert_allclose(last_record(tmp_path / "run.zarr")["train_grad_norm"], sublayer_grad_norms(twin), rtol=1e-5)
+    np.testing.assert_allclose(
+        last_record(tmp_path / "run.zarr")["train_grad_norm"], sublayer_grad_norms(twin), rtol=1e-5
+    )

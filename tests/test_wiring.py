@@ -47,7 +47,9 @@ def test_the_embeddings_gradient_is_that_of_the_embedding_and_not_of_the_first_r
     record = al.capture(port, IDS)
     loss = next_token_loss(port, IDS)
     grads = torch.autograd.grad(loss, port.outputs)
-    np.testing.assert_allclose(record["output_grad_rms"].sel(stat="mean"), [10 * rms(it).mean() for it in grads], rtol=1e-4)
+    np.testing.assert_allclose(
+        record["output_grad_rms"].sel(stat="mean"), [10 * rms(it).mean() for it in grads], rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("norm", ["fused", "functional"])
@@ -134,7 +136,9 @@ def test_a_wrong_block_size_gives_no_alpha():
 
 
 def test_a_missing_source_is_reported_and_never_a_number():
-    wiring = al.Wiring(reads=["transformer.h.*.ln_*", "transformer.ln_f"], writes=["transformer.h.*.attn", "transformer.h.0.mlp"])
+    wiring = al.Wiring(
+        reads=["transformer.h.*.ln_*", "transformer.ln_f"], writes=["transformer.h.*.attn", "transformer.h.0.mlp"]
+    )
     with pytest.warns(al.LensWarning, match="do not explain readers final.*source is missing"):
         record = al.capture(gpt2(), tokens(), wiring=wiring)
     assert record["mixing"][-1].isnull().all() and record["input_rms"].notnull().all()
@@ -149,7 +153,11 @@ def test_a_source_hooked_after_its_residual_add_is_reported():
 @pytest.mark.parametrize(
     ("reads", "writes", "message"),
     [
-        ("step.*.norm", "steps.*.fn", r"No module matches reads pattern 'step\.\*\.norm'\. Closest: 'steps\.\*\.norm' \(8 "),
+        (
+            "step.*.norm",
+            "steps.*.fn",
+            r"No module matches reads pattern 'step\.\*\.norm'\. Closest: 'steps\.\*\.norm' \(8 ",
+        ),
         ("steps.*.norm", "steps.*.res_proj", "never called"),
         ("steps.*.norm", "steps.*.fn.up", "one shape"),
     ],

@@ -21,7 +21,7 @@ def by_name(data: Data) -> dict[str, Run]:
         return {source or model.get("name") or model.get("class") or "run": data}
     if not isinstance(data, Mapping) or not data or not all(isinstance(it, Run) for it in data.values()):
         raise InputError(f"Expected a record, a run, or at least one of them by name in a dict; got {data!r:.60}.")
-    return {str(name): run for name, run in data.items()}
+    return {str(name): run for name, run in data.items() if isinstance(run, Run)}
 
 
 def _depth(run: Run) -> xr.Dataset | None:
@@ -45,6 +45,8 @@ def record_at(run: Run, step: int | None = None) -> xr.Dataset | None:
         return depth
     if not depth.sizes["step"]:
         return None
+    if depth["step"].values.tolist() == [0] and "train_grad_norm" not in depth:
+        return depth.isel(step=0, drop=True)  # one look at a model, which "step 0" would call untrained
     index = -1 if step is None else max(0, int(np.searchsorted(depth["step"], step, side="right")) - 1)
     return depth.isel(step=index)
 

@@ -51,10 +51,12 @@ def capture(
     tokenizer = find_tokenizer(model, inputs) if tokenizer is None else tokenizer
     options = Options(per_token=per_token, tokenizer=tokenizer, grads=grads, tokens=tokens, seed=seed, loss=loss)
     wiring = declared(model, wiring)
-    call, given = prepare(model, inputs, tokenizer)
-    reading = probe(model, call, given, resolve(model, call, wiring), options)
+    batch = prepare(model, inputs, tokenizer)
+    reading = probe(model, batch, resolve(model, batch.call, wiring), options)
     reading = replace(reading, arrays=to_host(reading.arrays | {"fingerprint": parameters.fingerprint(model)})())
-    record = summarise(reading, options, provenance.describe(model, options, provenance.describe_data(call, inputs)))
+    record = summarise(
+        reading, options, provenance.describe(model, options, provenance.describe_data(batch.call, inputs))
+    )
     warn_of(record, reading.width)
     return record
 
@@ -64,5 +66,4 @@ def find_wiring(model: nn.Module, inputs: Inputs, *, tokenizer: Any = None, wiri
     """The full table of readers and sources that `capture` would use. It prints as code that can be pasted back."""
     model = unwrap(model)
     wiring = declared(model, wiring)
-    call, _ = prepare(model, inputs, find_tokenizer(model, inputs) if tokenizer is None else tokenizer)
-    return resolve(model, call, wiring)
+    return resolve(model, prepare(model, inputs, tokenizer).call, wiring)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from torch.nn import functional as F
 
 from attnres_lens.errors import InputError
 from attnres_lens.hooks.calls import Call, pick
+
+IGNORED = -100
 
 Inputs = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]] | Tensor | np.ndarray | Mapping[str, Any]
 
@@ -41,8 +44,20 @@ def is_text(inputs: Any) -> bool:
     return isinstance(inputs, str) or (isinstance(inputs, list | tuple) and all(isinstance(it, str) for it in inputs))
 
 
-def prepare(model: nn.Module, inputs: Inputs, tokenizer: Any) -> tuple[Call, Any]:
-    """The call, on the model's device and in its dtype, and the inputs as a `loss=` function receives them."""
+@dataclass(frozen=True)
+class Batch:
+    """An input that has been checked, so that using it again needs no look at its values."""
+
+    call: Call
+    given: Any
+    """The inputs as a `loss=` function receives them."""
+    targets: Tensor | None
+    largest_target: int
+
+
+def prepare(model: nn.Module, inputs: Inputs, tokenizer: Any = None) -> Batch:
+    """The input on the model's device and in its dtype."""
+    tokenizer = find_tokenizer(model, inputs) if tokenizer is None else tokenizer
     given = _as_tensors(inputs, tokenizer)
     parameter = next((it for it in model.parameters() if it.is_floating_point()), torch.empty(0))
 
@@ -58,7 +73,8 @@ def prepare(model: nn.Module, inputs: Inputs, tokenizer: Any) -> tuple[Call, Any
         call = _token_call(model, given) if given.get("input_ids") is not None else Call.of(model, (), given)
     if call.ids is not None:
         _check_ids(model, call.ids, call.mask)
-    return call, given
+    targets = _targets(call, given)
+    return Batch(call, given, targets, IGNORED if targets is None else int(targets.max()))
 
 
 def _are_ids(tensor: Tensor) -> bool:
@@ -77,7 +93,7 @@ def _as_tensors(inputs: Any, tokenizer: Any) -> Tensor | Mapping[str, Any]:
     if is_text(inputs):
         if tokenizer is None:
             raise InputError(
-                "The input is text, but the model has no tokenizer. Give one (tokenizer=, or --tokenizer), or token ids."
+                "The input is text, but the model has no tokenizer. Give token ids, or a tokenizer (--tokenizer)."
             )
         inputs = [list(tokenizer.encode(text)) for text in ([inputs] if isinstance(inputs, str) else inputs)]
     if isinstance(inputs, list | tuple) and all(isinstance(row, list | tuple) for row in inputs):
@@ -144,25 +160,31 @@ def _check_ids(model: nn.Module, ids: Tensor, mask: Tensor | None) -> None:
         raise InputError(f"The input has {length} tokens, but the model's context is {context}. Shorten or split it.")
 
 
-def default_loss(output: Any, call: Call, given: Any) -> Tensor:
-    """The model's own loss if it was given labels, or else the mean next-token loss over pairs of real tokens."""
+def _targets(call: Call, given: Any) -> Tensor | None:
+    """Each token's successor, or its successor's label; ignored unless both tokens are real."""
     labels = given.get("labels") if isinstance(given, Mapping) else None
-    if labels is not None and isinstance(own := getattr(output, "loss", None), Tensor):
+    ids = call.ids
+    labels = ids if labels is None else torch.atleast_2d(labels)
+    if ids is None or labels is None or labels.shape != ids.shape:
+        return None
+    targets = labels.long().roll(-1, dims=1)
+    targets[:, -1] = IGNORED
+    return targets if call.mask is None else targets.masked_fill(~(call.mask & call.mask.roll(-1, dims=1)), IGNORED)
+
+
+def default_loss(output: Any, batch: Batch) -> Tensor:
+    """The model's own loss if it was given labels, or else the mean next-token loss over pairs of real tokens."""
+    if batch.call.kwargs.get("labels") is not None and isinstance(own := getattr(output, "loss", None), Tensor):
         return own
     logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", pick(output, ()))
-    ids = call.ids
-    if ids is not None and logits is not None and logits.ndim == 2 and len(logits) == ids.numel():
-        logits = logits.unflatten(0, ids.shape)
-    if ids is None or logits is None or logits.shape[:-1] != ids.shape or ids.max() >= logits.shape[-1]:
+    targets = batch.targets
+    fits = targets is not None and logits is not None and logits.shape[:-1] in (targets.shape, (targets.numel(),))
+    if targets is None or logits is None or not fits or batch.largest_target >= logits.shape[-1]:
         raise InputError(
             "Gradients need a loss, and this model gives no next-token logits as [batch, pos, vocab]. "
             "Pass loss=lambda output, inputs: ..., or grads=False."
         )
-    targets = (ids if labels is None else torch.atleast_2d(labels)).to(logits.device).long().roll(-1, dims=1)
-    targets[:, -1] = -100
-    if call.mask is not None:
-        targets = targets.masked_fill(~(call.mask & call.mask.roll(-1, dims=1)).to(logits.device), -100)
-    if not (targets >= 0).any():
+    if batch.largest_target < 0:
         raise InputError("The next-token loss needs a sequence of at least two tokens. Give more, or grads=False.")
     wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return F.cross_entropy(wide.flatten(0, 1), targets.flatten())
+    return F.cross_entropy(wide.flatten(0, -2), targets.flatten().to(logits.device), ignore_index=IGNORED)

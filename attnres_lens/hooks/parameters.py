@@ -65,7 +65,7 @@ def wide(tensor: Tensor) -> Tensor:
 
 
 def gradients(model: nn.Module, wiring: Wiring, grad_of: GradOf, scale: float | Tensor = 1.0) -> dict[str, Tensor]:
-    """Gradient norms and queries, for gradients that are `scale` times too large. A collective if the model is sharded."""
+    """Norms and queries, from gradients that are `scale` times too large. A collective if the model is sharded."""
     everything = list(model.parameters())
     device = everything[0].device if everything else torch.device("cpu")
     grads = {it: grad for it in everything if (grad := grad_of(it)) is not None}

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from attnres_lens.errors import InputError
 from attnres_lens.hooks import parameters, sharding
-from attnres_lens.hooks.calls import Call
 from attnres_lens.hooks.guards import borrowed
-from attnres_lens.hooks.inputs import default_loss
+from attnres_lens.hooks.inputs import Batch, default_loss
 from attnres_lens.hooks.meter import Meter, Options, Reading, with_arrays
 from attnres_lens.hooks.wiring import Wiring
 
@@ -19,21 +18,21 @@ from attnres_lens.hooks.wiring import Wiring
 FLOAT16_SCALES = (2.0**12, 2.0**6, 1.0, 2.0**-6)
 
 
-def probe(model: nn.Module, call: Call, given: Any, wiring: Wiring, options: Options) -> Reading:
-    device = call.main.device.type
+def probe(model: nn.Module, batch: Batch, wiring: Wiring, options: Options) -> Reading:
+    device = batch.call.main.device.type
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
     in_float16 = autocast == torch.float16 or any(it.dtype == torch.float16 for it in model.parameters())
     scales = FLOAT16_SCALES if in_float16 and options.grads else (1.0,)
     for scale in scales:
-        reading = _probe(model, call, given, wiring, options, scale)
+        reading = _probe(model, batch, wiring, options, scale)
         # Only float16 makes the host wait here.
         if scale == scales[-1] or not reading.arrays["overflow"]:
             break
     return with_arrays(reading, overflow=False)
 
 
-def _probe(model: nn.Module, call: Call, given: Any, wiring: Wiring, options: Options, scale: float) -> Reading:
-    meter = Meter(model, wiring, options)
+def _probe(model: nn.Module, batch: Batch, wiring: Wiring, options: Options, scale: float) -> Reading:
+    meter, call = Meter(model, wiring, options), batch.call
     groups = parameters.by_source(model, wiring)
     wanted = [*(it for group in groups for it in group), *parameters.query_parameters(model, wiring)]
     wanted = [it for it in dict.fromkeys(wanted) if it.requires_grad]
@@ -48,7 +47,7 @@ def _probe(model: nn.Module, call: Call, given: Any, wiring: Wiring, options: Op
         output = model(*call.args, **call.kwargs)
         embedding = meter.embedding
         meter.end()
-        loss = _loss(output, call, given, options)
+        loss = _loss(output, batch, options)
         del output
         if options.grads and loss is not None and sharded:  # FSDP2 refuses `autograd.grad`
             (loss * scale).backward()
@@ -57,6 +56,7 @@ def _probe(model: nn.Module, call: Call, given: Any, wiring: Wiring, options: Op
             targets = [*wanted, *([embedding] if embedding is not None and embedding.requires_grad else [])]
             grads = dict(zip(wanted, torch.autograd.grad(loss * scale, targets, allow_unused=True), strict=False))
     found = parameters.gradients(model, wiring, grads.get, scale)
+    grads.clear()  # as large as the model: they make room for the solver
     if loss is not None:
         found["loss"] = parameters.wide(loss.detach())
     reading = meter.read()
@@ -66,12 +66,12 @@ def _probe(model: nn.Module, call: Call, given: Any, wiring: Wiring, options: Op
     return with_arrays(reading, grad_scale=scale, **found)
 
 
-def _loss(output: Any, call: Call, given: Any, options: Options) -> Tensor | None:
+def _loss(output: Any, batch: Batch, options: Options) -> Tensor | None:
     if options.loss is None:
         with suppress(*(() if options.grads else (InputError,))):
-            return default_loss(output, call, given)
+            return default_loss(output, batch)
         return None
-    loss = options.loss(output, given)
+    loss = options.loss(output, batch.given)
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
         raise InputError(f"loss= must return a tensor with one value; got {got}.")

@@ -1,6 +1,7 @@
 """Which tokens M is solved on: those with the smallest hash of seed, sequence content and position.
 
-The choice does not depend on padding, or on how a batch is split over micro-batches or ranks, and draws no random number.
+The choice does not depend on padding, or on how a batch is split over micro-batches or ranks.
+It draws no random number.
 """
 
 from dataclasses import dataclass

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from attnres_lens.schema import SPARE_CHANNELS
 
-CHUNK_TOKENS = 32  # keeps the workspace in cache
+# Source values solved at once: on a CPU few enough to stay in cache, elsewhere enough to outweigh launching kernels.
+CPU_CHUNK, DEVICE_CHUNK = 2**18, 2**22
 RIDGE = 1e-12  # one zero source would otherwise make the whole Gram matrix singular
 MAX_INFLATION = 1e10  # of G⁻¹ᵢᵢ: beyond it a source is zero, or a mix of the others
 MAX_RELATIVE_ERROR = 0.1  # of a standard error over the row's largest coefficient
@@ -49,22 +50,20 @@ def solve(
 ) -> Fit:
     """Explain reader r by the first `n_seen[r]` sources, in float64. Rows in `reported` are checked, not solved."""
     device = torch.device("cpu") if sources[0].device.type == "mps" else sources[0].device  # it has no float64
-    n_tokens, shape = len(sources[0]), (len(readers), len(sources))
+    n_tokens = len(sources[0])
     seen = torch.tensor(n_seen).to(device, non_blocking=True)
     hidden = torch.tensor(normed).to(device, non_blocking=True) if any(normed) else None
-    fit = Fit(
-        *(torch.zeros(n_tokens, *shape, dtype=torch.float64, device=device) for _ in range(2)),
-        torch.zeros(n_tokens, shape[0], dtype=torch.float64, device=device),
-        torch.zeros(n_tokens, shape[0], dtype=torch.bool, device=device),
-        *(torch.zeros(n_tokens, n, dtype=torch.float64, device=device) for n in shape),
-    )
-    for start in range(0, n_tokens, CHUNK_TOKENS):
-        rows = slice(start, start + CHUNK_TOKENS)
+    results: dict[str, Tensor] = {}
+    stride = max(4, (CPU_CHUNK if device.type == "cpu" else DEVICE_CHUNK) // (len(sources) * sources[0].shape[1]))
+    for start in range(0, n_tokens, stride):
+        rows = slice(start, start + stride)
         v, h = (torch.stack([it[rows].to(device) for it in group], dim=1).double() for group in (sources, readers))
         given = {reader: weights[rows].to(device) for reader, weights in (reported or {}).items()}
         for name, value in vars(_solve_chunk(v, h, seen, given, hidden)).items():
-            getattr(fit, name)[rows] = value
-    return fit
+            if not start:
+                results[name] = value.new_empty(n_tokens, *value.shape[1:])
+            results[name][rows] = value
+    return Fit(**results)
 
 
 def _solve_chunk(v: Tensor, h: Tensor, seen: Tensor, given: Mapping[int, Tensor], normed: Tensor | None) -> Fit:

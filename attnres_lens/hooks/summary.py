@@ -70,8 +70,9 @@ def complaints(record: xr.Dataset, width: int) -> dict[str, str]:
     unsolved = record["unexplained"].isnull() & (record["status"] != Status.NOT_FINITE).all("source")
     if unsolved.any():
         found["width"] = (
-            f"Readers {listed(record['reader'][unsolved].values)} see too many sources for a width of {width}: solving needs "
-            f"{SPARE_CHANNELS} more dimensions than sources. Their mixing is NaN; magnitudes and gradients still hold."
+            f"Readers {listed(record['reader'][unsolved].values)} see too many sources for a width of {width}: "
+            f"solving needs {SPARE_CHANNELS} more dimensions than sources. "
+            "Their mixing is NaN; magnitudes and gradients still hold."
         )
     return found
 

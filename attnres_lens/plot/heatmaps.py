@@ -84,7 +84,7 @@ def _heatmaps(found: dict[str, xr.Dataset], variable: str, symbol: str) -> go.Fi
 
 
 def _scale(found: dict[str, xr.Dataset], variable: str) -> dict[str, Any]:
-    """Always from 0 to at least 1, so that rounding noise around a constant cannot fill the scale and look like a pattern."""
+    """From 0 to at least 1, so that rounding noise around a constant cannot fill the scale and look like a pattern."""
     peak = max(1.0, *(float(abs(it[variable]).fillna(0).max()) for it in found.values()))
     peak = 1.0 if peak < 1.05 else peak
     signed = variable == "mixing" and any(
@@ -120,7 +120,7 @@ def _cells(name: str, part: xr.Dataset, variable: str) -> go.Heatmap:
 def _marks(part: xr.Dataset, variable: str) -> list[go.Scatter]:
     """A blank cell means "not visible", so every other cell without a value, and each doubtful row, gets a sign."""
     values = part[variable]
-    place = xr.DataArray(np.arange(values.shape[1]), dims=values.dims[1])
+    place = xr.DataArray(np.arange(values.shape[1]), dims=values.dims[1:])
     visible = place < part["n_visible"] if variable == "alpha" else part["status"] != Status.NOT_VISIBLE
     absent = values.isnull() & visible
     diverged = (part["status"] == Status.NOT_FINITE).any("source")
@@ -158,6 +158,9 @@ def _labels(coordinate: xr.DataArray, reverse: bool = False) -> dict[str, Any]:
         "range": limits[::-1] if reverse else limits,
         "tickfont": {"size": 10},
         "showgrid": False,
+        "ticks": "outside",
+        "ticklen": 3,
+        "tickcolor": theme.MUTED,
     }
 
 
@@ -166,16 +169,17 @@ def _boundaries(part: xr.Dataset, variable: str, axes: dict[str, str]) -> list[d
     blocks = part["source_block"].values
     if len(set(blocks)) in (1, len(blocks)):
         return []
-    style = {"type": "line", "xref": axes["xaxis"], "yref": axes["yaxis"], "line": {"color": theme.MUTED, "width": 1.2}}
-    bottom, right = part.sizes["reader"] - 0.5, part[variable].shape[1] - 0.5
+    style = {"type": "line", "xref": axes["xaxis"], "yref": axes["yaxis"], "line": {"color": "#4b5563", "width": 1.5}}
+    depth = part["reader_depth"].values
+    reach = part["n_visible"].values if variable == "alpha" else depth + 1
     # A reader belongs to the block that its sublayer writes to; the final one belongs to none.
-    owners = np.append(blocks, "")[part["reader_depth"].values + 1]
-    lines = [{"x0": -0.5, "x1": right, "y0": y + 0.5, "y1": y + 0.5} for y in np.flatnonzero(owners[1:] != owners[:-1])]
-    if variable != "alpha":
-        lines += [
-            {"x0": x + 0.5, "x1": x + 0.5, "y0": -0.5, "y1": bottom} for x in np.flatnonzero(blocks[1:] != blocks[:-1])
-        ]
-    return [style | line for line in lines]
+    owners = np.append(blocks, "")[depth + 1]
+    lines: list[tuple] = [
+        (-0.5, reach[y + 1] - 0.5, y + 0.5, y + 0.5) for y in np.flatnonzero(owners[1:] != owners[:-1])
+    ]
+    for x in np.flatnonzero(blocks[1:] != blocks[:-1]) if variable != "alpha" else []:
+        lines += [(x + 0.5, x + 0.5, np.searchsorted(depth, x) - 0.5, len(depth) - 0.5)]
+    return [style | dict(zip(("x0", "x1", "y0", "y1"), line, strict=True)) for line in lines]
 
 
 def _title(name: str, part: xr.Dataset, axes: dict[str, str]) -> dict[str, Any]:

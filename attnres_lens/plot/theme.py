@@ -11,8 +11,17 @@ import xarray as xr
 #: Okabe and Ito's palette for colour-blind readers, without its black and yellow, and two of Paul Tol's colours.
 RUN_COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255", "#999933")
 
-#: ColorBrewer's YlGnBu. Its zero is a colour, so that it cannot be taken for a blank cell.
-SEQUENTIAL = ("#f5fac8", "#c7e9b4", "#7fcdbb", "#41b6c4", "#1d91c0", "#225ea8", "#253494")
+#: After ColorBrewer's YlGnBu. Its zero is a colour, so that it cannot be taken for a blank cell, and it changes fastest
+#: near zero, where the weights of a softmax over many blocks lie.
+SEQUENTIAL = (
+    (0.0, "#f5fac8"),
+    (0.06, "#c7e9b4"),
+    (0.15, "#7fcdbb"),
+    (0.3, "#41b6c4"),
+    (0.5, "#1d91c0"),
+    (0.75, "#225ea8"),
+    (1.0, "#253494"),
+)
 DIVERGING = ("#b35806", "#f1a340", "#fee0b6", "#f1f1e8", "#a6cfe3", "#4393c3", "#253494")
 
 MUTED = "#7d8590"
@@ -45,7 +54,7 @@ def finish(figure: go.Figure, height: int, **layout: Any) -> go.Figure:
     )
     figure.update_annotations(font_size=13)
     figure.update_xaxes(automargin=True, zeroline=False, gridcolor=GRID, title_font_size=12, title_standoff=6)
-    figure.update_yaxes(automargin=True, zeroline=False, gridcolor=GRID, title_font_size=12, title_standoff=6)
+    figure.update_yaxes(automargin=True, zeroline=False, gridcolor=GRID, title_font_size=12, title_standoff=14)
     return figure.update_layout(**layout)
 
 

@@ -16,7 +16,7 @@ METADATA = "zarr.json"
 
 
 def replace_file(path: Path, content: bytes, synced: bool = True) -> None:
-    """The file has its old content or its new one, whenever the process dies; if `synced`, whenever the machine does."""
+    """The file has its old content or its new one whenever the process dies, or if `synced` the machine."""
     draft = path.with_name(f"{path.name}.partial")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:

@@ -28,7 +28,7 @@ def save_run(records: Mapping[int, xr.Dataset], path: str | os.PathLike[str]) ->
 
 
 def report_identical(writer: RunWriter, fingerprints: Mapping[int, str]) -> None:
-    """Warn of steps that hold the same weights, whose flat curves would pass for a finding, and note them in the run."""
+    """Warn of steps with the same weights, whose flat curves would pass for a finding, and note them in the run."""
     steps = defaultdict(list)
     for step in sorted(fingerprints):
         steps[fingerprints[step]].append(int(step))

@@ -19,7 +19,7 @@ from attnres_lens.store.root import plain
 # Small chunks make a long run slow to open, and large ones make each append rewrite much.
 CHUNK_BYTES = 2**18
 CHUNK_ROWS = 4096
-CONFIG = {"write_empty_chunks": True}  # so that a missing chunk is a lost one, and not one of NaNs
+CONFIG: Any = {"write_empty_chunks": True}  # so that a missing chunk is a lost one, and not one of NaNs
 GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
 
 
@@ -41,7 +41,7 @@ class Table:
                 draft.unlink()
         for array, metadata in kept.items():
             replace_file(self._folder / array / METADATA, json.dumps(metadata).encode(), synced=False)
-            self._arrays[array] = zarr.open_array(self._store(array), mode="r+").with_config(CONFIG)  # type: ignore[arg-type]
+            self._arrays[array] = zarr.open_array(self._store(array), mode="r+").with_config(CONFIG)
 
     @property
     def length(self) -> int:
@@ -88,7 +88,7 @@ class Table:
             chunks=chunks,
             chunk_key_encoding={"name": "default", "separator": "."},
             compressors=[ZstdCodec(level=1), Crc32cCodec()],  # the checksum catches flipped bits
-            config=CONFIG,  # type: ignore[arg-type]
+            config=CONFIG,
             fill_value=blank(variable.dtype),
             dimension_names=[str(dim) for dim in variable.dims],
             attributes=plain(_attributes(name, rows)),

@@ -40,5 +40,6 @@ class TrainConfig:
             require_count(name, getattr(self, name), least)
         if not (self.lr > 0 and self.clip > 0 and self.weight_decay >= 0):
             raise InputError(
-                f"lr and clip must be above 0, and weight_decay at least 0; got {self.lr}, {self.clip} and {self.weight_decay}."
+                f"lr and clip must be above 0, and weight_decay at least 0; "
+                f"got {self.lr}, {self.clip} and {self.weight_decay}."
             )

@@ -59,7 +59,9 @@ def main(folder):
             for case, options in {"live": {}, "probe": {"probe": PROBE}, "thread": {"background": True}}.items():
                 weights = train(name, how, folder / f"{name}-{how}-{case}.zarr", **options)
                 results[f"{name}-{how}-{case}"] = torch.equal(weights, expected)
-            results[f"{name}-{how}-no-grads"] = torch.equal(train(name, how, folder / f"{name}-{how}.zarr", probe=PROBE, grads=False), expected)
+            results[f"{name}-{how}-no-grads"] = torch.equal(
+                train(name, how, folder / f"{name}-{how}.zarr", probe=PROBE, grads=False), expected
+            )
 
     try:
         train("ours", "ddp", folder / "ours-ddp-live.zarr")

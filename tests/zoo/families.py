@@ -61,7 +61,11 @@ class Family:
             output = output[0] if isinstance(output, tuple) else output
             seen.append(output.detach().flatten(0, -2).clone())
 
-        modules = [module for name, module in model.named_modules() if re.search(rf"^([a-z]\w*\.)+\d+\.({self.outputs})$", name)]
+        modules = [
+            module
+            for name, module in model.named_modules()
+            if re.search(rf"^([a-z]\w*\.)+\d+\.({self.outputs})$", name)
+        ]
         handles = [module.register_forward_hook(keep) for module in modules]
         model(inputs)
         for handle in handles:
@@ -124,8 +128,22 @@ def x_transformers(**options):
 
 PLAIN = "self_attn|mlp"
 SANDWICH = "post_attention_layernorm|post_feedforward_layernorm"
-LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16, "head_dim": 8}
-DEEPSEEK_V4 = {"hidden_size": 128, "head_dim": 64, "num_key_value_heads": 1, "q_lora_rank": 32, "o_lora_rank": 32, "o_groups": 2}
+LATENT = {
+    "kv_lora_rank": 16,
+    "q_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 16,
+    "head_dim": 8,
+}
+DEEPSEEK_V4 = {
+    "hidden_size": 128,
+    "head_dim": 64,
+    "num_key_value_heads": 1,
+    "q_lora_rank": 32,
+    "o_lora_rank": 32,
+    "o_groups": 2,
+}
 DEEPSEEK_V4 |= {"index_n_heads": 2, "index_head_dim": 32, "index_topk": 8, "num_hidden_layers": 4}
 
 

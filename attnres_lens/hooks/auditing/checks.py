@@ -12,7 +12,7 @@ from attnres_lens.hooks.auditing.evidence import Evidence
 from attnres_lens.hooks.auditing.report import Audit, Departure
 from attnres_lens.hooks.calls import unwrap
 from attnres_lens.hooks.finding.resolution import declared
-from attnres_lens.hooks.inputs import Inputs, find_tokenizer, prepare
+from attnres_lens.hooks.inputs import Inputs, prepare
 from attnres_lens.hooks.rows import Weights, spans
 from attnres_lens.hooks.wiring import Wiring
 from attnres_lens.schema import EMBED, FINAL, SPARE_CHANNELS, Scheme, listed
@@ -30,8 +30,7 @@ def audit(
     is said to be untrained, and its own weights must be uniform too.
     """
     model = unwrap(model)
-    call, _ = prepare(model, inputs, find_tokenizer(model, inputs) if tokenizer is None else tokenizer)
-    found = Evidence(model, call, declared(model, wiring))
+    found = Evidence(model, prepare(model, inputs, tokenizer).call, declared(model, wiring))
     if len(found.mixes.rows[0].value) < MIN_TOKENS:
         raise InputError(f"An audit compares tokens, and needs at least {MIN_TOKENS}. Give a longer input.")
     if not found.inner:

@@ -52,4 +52,4 @@ def is_sum(edge: Edge | None) -> bool:
     node = edge and edge[0]
     while node and any(word in node.name() for word in ("View", "Copy", "Clone", "Transpose", "Reshape", "Permute")):
         node = node.next_functions[0][0]
-    return bool(node) and node.name().startswith(("Add", "Sum"))
+    return node is not None and node.name().startswith(("Add", "Sum"))

@@ -65,7 +65,10 @@ def _place(scene: Scene, sighting: Sighting) -> dict[str, Any]:
 def _sources(model: nn.Module, scene: Scene, structure: Structure, given: dict[Sighting, Tap]) -> list[Source]:
     owned = parameters_by_source(model, scene, structure)
     pairs = list(zip(structure.sources, owned, strict=True))
-    names = [EMBED, *numbered([kind_of(model, scene, its, source.visit.path) for source, its in pairs[1:]], structure.sublayers)]
+    names = [
+        EMBED,
+        *numbered([kind_of(model, scene, its, source.visit.path) for source, its in pairs[1:]], structure.sublayers),
+    ]
     rows = []
     for name, (source, its) in zip(names, pairs, strict=True):
         has_grad = structure.embed_has_grad or source is not structure.embed

@@ -120,7 +120,9 @@ class Scene:
         for sighting in self.distinct:
             walk = walk_back(sighting.edge, self.at.__contains__)
             follows_norm = len(walk.stops) == 1 and not walk.leaves and walk.stops[0] in edges
-            if follows_norm and torch.allclose(self.values(self.at[walk.stops[0]][0]), self.values(sighting), rtol=0.01):
+            if follows_norm and torch.allclose(
+                self.values(self.at[walk.stops[0]][0]), self.values(sighting), rtol=0.01
+            ):
                 edges.add(sighting.edge)
         return edges
 

@@ -63,7 +63,7 @@ class Trace:
     weights: dict[str, Tensor]
     """The stand-ins, by their parameters' names."""
     output: Edge | None
-    names: dict[Tensor, str]
+    names: dict[nn.Parameter, str]
     """Of the model's own parameters. A module that is registered twice has other paths than its parameters."""
 
     def parameters_of(self, module: nn.Module) -> set[str]:

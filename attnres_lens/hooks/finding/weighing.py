@@ -82,7 +82,7 @@ class Mixes:
         for shape in self.shapes:
             steps = shape[1:].differs(shape[:-1], self.slack)
             known = np.isfinite(shape.value).mean(axis=0) > 0.5
-            for index in np.flatnonzero(known[1:] & known[:-1]) if steps.any() else []:
+            for index in np.flatnonzero(known[1:] & known[:-1]).tolist() if steps.any() else []:
                 starts[index + 1] = starts.get(index + 1, False) or bool(steps[index])
         if not starts:  # uniform weights hide the boundaries, but 1 / M counts the blocks
             counts = {n: 1 / np.median(row.value[:, 0]) for n, row in zip(self.n_seen, self.rows, strict=True)}
@@ -179,7 +179,8 @@ class Mixes:
         return None
 
     def _products(self, read: Read) -> Iterator[tuple[tuple[str, ...], np.ndarray]]:
-        vectors, rows = {}, {}
+        vectors: dict[str, np.ndarray] = {}
+        rows: dict[str, np.ndarray] = {}
         for name in [*self.mixer_parameters(read)[:MAX_QUERY_PARTS], *filter(None, [read.view.gain])]:
             weight = self.scene.trace.weights[name].detach().cpu().double().numpy()
             if weight.size == self.scene.width:
@@ -196,7 +197,7 @@ class Mixes:
             yield names, np.prod([parts[name] for name in names], axis=0)
 
     def zeroes_the_past(self) -> list[int]:
-        """Readers in which one new source displaces all before it: the sign of a source hooked after its residual add."""
+        """Readers that take nothing from the embedding: the sign of sources hooked after their residual add."""
         return [
             index
             for index, row in enumerate(self.rows)

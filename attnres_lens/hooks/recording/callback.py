@@ -33,7 +33,7 @@ class Session:
     def end_step(self, error: BaseException | None = None) -> None:
         step, self._step = self._step, None
         if step is not None:
-            step.__exit__(error and type(error), error, None)
+            step.__exit__(None if error is None else type(error), error, None)
 
     def log(self, step: int, scalars: Mapping[str, Any]) -> None:
         """Keep the numbers among a trainer's logs."""
@@ -49,4 +49,4 @@ class Session:
         self.end_step(error or InterruptedError())
         recorder, self._recorder = self._recorder, None
         if recorder is not None:
-            recorder.__exit__(error and type(error), error, None)
+            recorder.__exit__(None if error is None else type(error), error, None)

@@ -1,11 +1,23 @@
 """Work that runs in order, at once or on a background thread, and reports back to the training thread."""
 
+import concurrent.futures.thread  # noqa: F401  (see at_exit)
+import os
 import queue
 import threading
 from collections import deque
 from collections.abc import Callable
 
 MAX_QUEUED = 4
+
+
+def at_exit(action: Callable[[], None]) -> Callable[[], None]:
+    """Run `action` when this process ends, unless the returned function is called first.
+
+    `atexit` is too late, since the thread pools that zarr needs are shut down before it. This runs before they are.
+    """
+    pending = {os.getpid(): action}  # a forked data loader ends too, and must leave the run alone
+    threading._register_atexit(lambda: pending.pop(os.getpid(), lambda: None)())  # type: ignore[attr-defined]
+    return pending.clear
 
 
 class Jobs:

@@ -19,7 +19,7 @@ _BASES = tuple(
 class LightningCallback(*_BASES):  # type: ignore[misc]
     """`Trainer(callbacks=[al.LightningCallback("runs/name.zarr", every=100)])`, with any option of `Recorder`.
 
-    It watches the LightningModule's only child with parameters, or else the module itself; `model="name"` picks another.
+    It watches the module's only child with parameters, or else the module itself; `model="name"` picks another.
     """
 
     def __init__(

@@ -1,6 +1,5 @@
 """Recording a training run."""
 
-import atexit
 import os
 import time
 import warnings
@@ -21,10 +20,10 @@ from attnres_lens.hooks import parameters, provenance, sharding
 from attnres_lens.hooks.calls import Call, unwrap
 from attnres_lens.hooks.finding.resolution import declared, resolve
 from attnres_lens.hooks.guards import compile_in_use, eager
-from attnres_lens.hooks.inputs import Inputs, find_tokenizer, prepare
+from attnres_lens.hooks.inputs import Batch, Inputs, find_tokenizer, prepare
 from attnres_lens.hooks.meter import Meter, Options, Reading, with_arrays
 from attnres_lens.hooks.probing import probe as run_probe
-from attnres_lens.hooks.recording.jobs import Jobs
+from attnres_lens.hooks.recording.jobs import Jobs, at_exit
 from attnres_lens.hooks.recording.ranks import Ranks
 from attnres_lens.hooks.recording.scribe import Clock, Part, Scribe
 from attnres_lens.hooks.recording.watching import Gradients, Passes
@@ -91,7 +90,7 @@ class Recorder:
         self._every, self._probe, self._scaler, self._on_record = every, probe, scaler, on_record
         self._declared = declared(model, wiring)
         self._wiring: Wiring | None = None
-        self._prepared: tuple[Call, Any] | None = None
+        self._batch: Batch | None = None
         self._first_step: int | None = None
         self._last_step, self._last_record, self._consecutive = -1, -1, True
         self._scalars: dict[int, dict[str, Any]] = {}
@@ -104,7 +103,7 @@ class Recorder:
 
         data = {"kind": "training batches"}
         if probe is not None:
-            data = provenance.describe_data(prepare(model, probe, tokenizer)[0], probe)
+            data = provenance.describe_data(prepare(model, probe, tokenizer).call, probe)
         attrs = provenance.describe(model, self._options, data)
         attrs["config"] = asdict(config) if is_dataclass(config) and not isinstance(config, type) else config or {}
         attrs["measurement"] |= {"every": every, "torch_seed": torch.initial_seed()}
@@ -119,7 +118,7 @@ class Recorder:
         if refusal := self._ranks.share(refusal):
             self._jobs.drain()
             raise refusal
-        atexit.register(self._end, "interrupted")
+        self._forget = at_exit(partial(self._end, "interrupted"))
 
     @contextmanager
     def step(
@@ -167,7 +166,7 @@ class Recorder:
         step = self._admit(step)
         if step < self._last_logged and step not in self._logged:
             raise InputError(f"Cannot log the new step {step} after step {self._last_logged}: steps must ascend.")
-        values = {}
+        values: dict[str, Tensor | float] = {}
         for name, value in scalars.items():
             if (other := self._names.setdefault(scalar_key(name), name)) != name:
                 raise InputError(f"The scalars {other!r} and {name!r} would be stored under one name. Rename one.")
@@ -261,11 +260,11 @@ class Recorder:
     def _read_probe(self) -> Reading | None:
         assert self._probe is not None
         # Prepared at the first record, since a trainer may move the model after the recorder is made.
-        call, given = self._prepared = self._prepared or prepare(self._model, self._probe, self._options.tokenizer)
-        wiring = self._resolve(call)
+        batch = self._batch = self._batch or prepare(self._model, self._probe, self._options.tokenizer)
+        wiring = self._resolve(batch.call)
         if not self._ranks.writes and not sharding.is_sharded(self._model):
             return None
-        reading = run_probe(self._model, call, given, wiring, self._options)
+        reading = run_probe(self._model, batch, wiring, self._options)
         return reading if self._ranks.writes else None
 
     def _read_passes(self, passes: Passes, gradients: Gradients, scale: float | Tensor) -> Reading:
@@ -315,7 +314,7 @@ class Recorder:
         if self._closed:
             return
         self._closed = True
-        atexit.unregister(self._end)
+        self._forget()
         try:
             if self._first_step is not None:
                 self._jobs.submit(partial(self._send, self._take_scalars()))
