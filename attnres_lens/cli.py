@@ -54,7 +54,7 @@ class Demo(Serving):
             from attnres_lens.demo import train_demo
             from attnres_lens.loading import choose_device
 
-            train_demo(folder, self.steps, choose_device(self.device))
+            train_demo(folder, self.steps, choose_device(self.device), watched=self.dashboard)
             if server is not None:
                 print("To add GPT-2, in another terminal: attnres-lens capture openai-community/gpt2")
                 launch.wait(server)

@@ -16,10 +16,13 @@ from attnres_lens.training.loop import Job, train
 from attnres_lens.training.state import checkpoints_of
 
 SCHEMES: tuple[Residual, ...] = ("standard", "block", "full")
+MAX_THREADS = 4  # more do not help at this width
 
 
-def train_demo(folder: Path, steps: int, device: torch.device) -> None:
+def train_demo(folder: Path, steps: int, device: torch.device, watched: bool) -> None:
     """Finished runs are reused, interrupted ones go on, and those of other settings are set aside."""
+    if watched:  # threads that must share a core with the dashboard and the browser wait for each other
+        torch.set_num_threads(max(1, min(MAX_THREADS, torch.get_num_threads() - 1)))
     corpus = Corpus.standard_library()
     config = TrainConfig(steps=steps, every=min(25, max(1, steps // 4)), checkpoint_every=100)
     jobs = [Job(folder / f"demo-{it}.zarr", corpus, ModelConfig(residual=it), config) for it in SCHEMES]
