@@ -1,9 +1,11 @@
 """The command line: parse, call, print. Torch is imported only by the commands that need it."""
 
+import io
 import json
 import re
 import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout
@@ -235,6 +237,8 @@ Command = (
 
 def main(args: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0, 1 for a failed audit, 2 for bad input."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack √ and …
     handler = signal.signal(
         signal.SIGTERM, signal.default_int_handler
     )  # so that runs are closed and the server stopped
@@ -249,6 +253,9 @@ def main(args: Sequence[str] | None = None) -> int:
             return command.run() or 0
     except (LensError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except Exception:  # in the user's model, perhaps; status 1 would pass for an audit's verdict
+        traceback.print_exc()
         return BAD_INPUT
     except KeyboardInterrupt:
         return INTERRUPTED

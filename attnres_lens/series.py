@@ -62,7 +62,7 @@ def capture_checkpoints(
             record = capture(model, inputs, **options)
             del model
             gc.collect()  # modules hold cycles, and the next model must not be loaded beside this one
-            _require_same_model(writer, name, record.attrs["model"])
+            _require_same(writer, name, record.attrs)
             writer.append(step, record)
             writer.attrs["series"]["checkpoints"][str(step)] = name
             writer.commit()
@@ -105,6 +105,9 @@ def _signature(inputs: Inputs, dtype: Any, options: dict[str, Any]) -> str:
     values = [it.tolist() for _, it in tensors(inputs)] or getattr(inputs, "tolist", lambda: inputs)()
     defaults = {name: it for name, it in capture.__wrapped__.__kwdefaults__.items() if isinstance(it, int)}  # type: ignore[attr-defined]
     settings = [options.get(name, default) for name, default in defaults.items()]
+    code = getattr(options.get("loss"), "__code__", None)
+    constants = [it for it in getattr(code, "co_consts", ()) if isinstance(it, int | float | str)]
+    settings += [code and (code.co_code, code.co_names, constants), options.get("wiring")]
     return hashlib.blake2b(repr((values, str(dtype or "auto"), settings)).encode(), digest_size=8).hexdigest()
 
 
@@ -125,9 +128,11 @@ def _done(out: Path, plan: dict[int, str], signature: str) -> dict[int, str]:
     raise OccupiedError(f"{out} already holds a run {why}; it is never overwritten. Choose another path.")
 
 
-def _require_same_model(writer: RunWriter, name: str, about: dict[str, Any]) -> None:
-    first = writer.attrs.get("model", about)
-    if first["architecture"] != about["architecture"]:
+def _require_same(writer: RunWriter, name: str, attrs: dict[str, Any]) -> None:
+    first = attrs | writer.attrs
+    if first["model"]["architecture"] != attrs["model"]["architecture"]:
+        raise InputError(f"{name} is another model than the earlier checkpoints. Give each model a run of its own.")
+    if first["data"]["digest"] != attrs["data"]["digest"]:
         raise InputError(
-            f"{name} is another model than the earlier checkpoints. Capture each model into a run of its own."
+            f"The input has other token ids for {name} than for the earlier checkpoints. Give one tokenizer."
         )

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore", "error::attnres_lens.LensWarni
 BATCH, PROBE = tokens(4, 8), tokens(2, 6, seed=7)
 
 
-def fit_with_trainer(folder, callbacks, steps=4, resume=None):
+def fit_with_trainer(folder, callbacks, steps=4, resume=None, **options):
     arguments = transformers.TrainingArguments(
         folder,
         max_steps=steps,
@@ -25,10 +25,11 @@ def fit_with_trainer(folder, callbacks, steps=4, resume=None):
         use_cpu=True,
         report_to=[],
         disable_tqdm=True,
+        **options,
     )
     # The Trainer divides by the number of labels, and the first of a row is never predicted.
     rows = [{"input_ids": row, "labels": torch.cat([torch.tensor([-100]), row[1:]])} for row in BATCH]
-    trainer = transformers.Trainer(gpt2(), arguments, train_dataset=rows, callbacks=callbacks)
+    trainer = transformers.Trainer(gpt2(), arguments, train_dataset=rows, eval_dataset=rows, callbacks=callbacks)
     trainer.train(resume_from_checkpoint=resume)
     return trainer
 
@@ -46,6 +47,26 @@ def test_the_trainer_is_recorded_before_it_clips(tmp_path, probe):
     assert unclipped.max() > 1
     np.testing.assert_allclose(depth["train_grad_norm"].sel(step=2), unclipped, rtol=1e-4)
     assert run["scalars"]["loss"].values.tolist() == [it["loss"] for it in trainer.state.log_history[:4]]
+
+
+def test_an_evaluation_is_logged_at_the_step_of_its_weights(tmp_path):
+    callback = al.TrainerCallback(tmp_path / "run.zarr", every=2, probe=BATCH)
+    fit_with_trainer(tmp_path, [callback], eval_strategy="steps", eval_steps=2, eval_on_start=True)
+    run = al.open_run(tmp_path / "run.zarr")
+    np.testing.assert_allclose(run["scalars"]["eval_loss"].sel(step=[0, 2]), run["depth"]["loss"], rtol=1e-6)
+
+
+def test_a_new_callback_takes_over_from_a_trainer_that_crashed(tmp_path):
+    class Crash(transformers.TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            if state.global_step == 3:
+                raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fit_with_trainer(tmp_path, [al.TrainerCallback(tmp_path / "run.zarr", every=1), Crash()])
+    fit_with_trainer(tmp_path, [al.TrainerCallback(tmp_path / "run.zarr", every=1)], resume=tmp_path / "checkpoint-2")
+    assert al.open_run(tmp_path / "run.zarr")["depth"]["step"].values.tolist() == [0, 1, 2, 3]
+    assert torch._dynamo.eval_frame._stance.stance == "default"
 
 
 def test_the_run_resumes_when_the_trainer_does(tmp_path):

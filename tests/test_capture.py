@@ -191,7 +191,7 @@ def test_a_diverged_model_shows_where_it_began():
 def test_capture_leaves_no_trace(make, fails):
     model = make().train()
     model.register_buffer("calls", torch.zeros(()))
-    model.register_forward_hook(lambda module, *_: module.calls.add_(torch.rand(())) is None or None)
+    model.register_forward_hook(lambda module, *_: [module.calls.add_(torch.rand(())), None][1])
     next_token_loss(model, tokens()).backward()
     first, *_, last = model.parameters()
     last.grad = None
@@ -223,6 +223,7 @@ def test_capture_leaves_no_trace(make, fails):
         ("text", "no tokenizer"),
         ({"input_ids": [[1, 2]], "attention_mask": [[0, 0]]}, "no real token"),
         ({"input_ids": [[1, 2]], "attention_mask": [[1, 1, 1]]}, "shape"),
+        ((tokens(), tokens()), "several tensors"),
         (object(), "Cannot make a tensor"),
     ],
 )

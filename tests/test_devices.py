@@ -33,15 +33,17 @@ class Transfers(TorchDispatchMode):
 @pytest.mark.parametrize("probe", [False, True], ids=["live", "probe"])
 @pytest.mark.parametrize("solved", [False, True], ids=["reported", "solved"])
 def test_a_record_is_one_transfer_and_no_hook_reads_a_value(tmp_path, monkeypatch, solved, probe):
-    model, jobs = ours(), []
+    model = ours()
     wiring = al.find_wiring(model, tokens(), wiring=BY_HAND if solved else None)
     monkeypatch.setattr(transfer, "_arrival", lambda _: None)
     monkeypatch.setattr(
         torch, "autocast", lambda *_, **__: torch.no_grad() if not torch.is_grad_enabled() else torch.enable_grad()
     )
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: False)
+    parts, leave = [], recorder.Part.leave_device
+    monkeypatch.setattr(recorder.Part, "leave_device", lambda part: parts.append(part) or leave(part))
     # The background thread would wait for values that fake tensors do not have.
-    monkeypatch.setattr(recorder.Jobs, "submit", lambda _, job: jobs.append(job))
+    monkeypatch.setattr(recorder.Jobs, "submit", lambda *_: None)
     with al.Recorder(model, tmp_path / "run.zarr", every=1, wiring=wiring, probe=tokens() if probe else None) as rec:
         with rec.step(0):  # the first record checks its input, once
             next_token_loss(model, tokens()).backward()
@@ -59,7 +61,7 @@ def test_a_record_is_one_transfer_and_no_hook_reads_a_value(tmp_path, monkeypatc
                 assert transfers.non_blocking == [True]
                 rec.log(1, loss=loss)
                 assert transfers.non_blocking == [True]
-            part = jobs[-1].args[1]
+            part = parts[-1]
             assert part.fault is None and part.reading.arrays["sample/coefficient"].shape[1:] == (7, 7)
 
 

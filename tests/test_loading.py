@@ -129,6 +129,8 @@ def test_a_series_is_never_continued_with_other_text_or_another_model(checkpoint
     out = al.capture_checkpoints(checkpoints, "some text", tmp_path / "series.zarr")
     with pytest.raises(al.OccupiedError, match="another input"):
         al.capture_checkpoints(checkpoints, "other text", out)
+    with pytest.raises(al.OccupiedError, match="another way"):
+        al.capture_checkpoints(checkpoints, "some text", out, loss=lambda logits, _: logits.sum())
     save_checkpoint(ours(d_model=32), checkpoints / "checkpoint-5000")
     with pytest.raises(al.InputError, match="another model"):
         al.capture_checkpoints(checkpoints, "some text", out)

@@ -2,7 +2,9 @@
 
 import gc
 import json
+import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,7 +13,9 @@ from oracles import assert_same_record, assert_same_weights, gpt2, hooks_on, las
 from zoo.ports import VOCAB, make_port
 
 import attnres_lens as al
+from attnres_lens.hooks.passes import Pass
 from attnres_lens.hooks.recording import scribe
+from attnres_lens.store.table import Table
 
 
 @pytest.fixture
@@ -110,8 +114,10 @@ def test_scalars_of_any_name_at_any_pace(path):
         ]:
             with pytest.raises(al.InputError, match=message):
                 rec.log(3, **bad)
-        with pytest.raises(al.InputError, match="ascend"):
-            rec.log(2, loss=1)
+        rec.flush()
+        rec.log(2, loss=1)
+        with pytest.warns(al.LensWarning, match=r"left out \(step 2: {'loss': 1.0}"):
+            rec.flush()
     scalars = al.open_run(path)["scalars"].to_dataset()
     np.testing.assert_equal(
         {name: it.values.tolist() for name, it in scalars.variables.items()},
@@ -207,15 +213,72 @@ def test_resuming_with_another_model_is_refused(path, other):
     assert (path / "zarr.json").read_bytes() == root
 
 
-def test_resuming_with_other_blocks_is_refused_before_anything_is_replaced(path):
+def test_a_resume_that_is_refused_or_fails_at_once_replaces_nothing(path):
     with al.Recorder(model := make_port(2), path, every=1) as rec:
         train(model, rec)
-    with (
-        pytest.raises(al.InputError, match="differs"),
-        al.Recorder(model := make_port(4), path, every=2, resume=True) as rec,
-    ):
+    root = (path / "zarr.json").read_bytes()
+    model = make_port(4)
+    with pytest.raises(al.InputError, match="differs"), al.Recorder(model, path, every=2, resume=True) as rec:
+        train(model, rec, [1])
+        rec.flush()
         train(model, rec, [2])
-    assert al.open_run(path)["depth"].sizes["step"] == 4
+    with pytest.raises(ZeroDivisionError), al.Recorder(make_port(2), path, resume=True) as rec, rec.step(0):
+        _ = 1 / 0
+    assert (path / "zarr.json").read_bytes() == root
+
+
+def test_logging_before_a_resumed_loop_does_not_rewind_the_run(path):
+    for steps in (range(4), range(3, 5)):
+        with al.Recorder(model := ours(), path, every=1, resume=True) as rec:
+            rec.log(0, size=steps.start)
+            rec.flush()
+            train(model, rec, steps)
+    run = al.open_run(path)
+    assert run["depth"]["step"].values.tolist() == [0, 1, 2, 3, 4] and run["scalars"]["size"][0] == 3
+
+
+def test_ctrl_c_in_the_middle_of_a_write_leaves_whole_records(path, monkeypatch):
+    create, arrays = Table._create, iter(range(99))
+
+    def interrupting(*args):
+        if next(arrays) == 5:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return create(*args)
+
+    monkeypatch.setattr(Table, "_create", interrupting)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    try:
+        with pytest.raises(KeyboardInterrupt), al.Recorder(model := ours(), path, every=1) as rec:
+            train(model, rec)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert al.open_run(path)["depth"]["step"].values.tolist() == [0]
+    assert_same_record(last_record(path), al.capture(ours(), tokens(vocab=VOCAB)))
+
+
+@pytest.mark.parametrize("where", ["their backward", "our hook"])
+def test_a_step_whose_backward_pass_went_wrong_is_missing_and_not_wrong(path, monkeypatch, where):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    model = ours()
+    with pytest.warns(al.LensWarning, match="Step 0 is not recorded"), al.Recorder(model, path) as rec, rec.step(0):
+        if where == "our hook":
+            monkeypatch.setattr(Pass, "_keep_gradient", fail)
+        else:
+            with model.embed.weight.register_hook(fail), pytest.raises(torch.OutOfMemoryError):
+                next_token_loss(model, tokens()).backward()
+        next_token_loss(model, tokens()).backward()
+    assert al.open_run(path).attrs["missing_steps"] == [0]
+
+
+def test_passes_on_two_threads_at_once_are_refused(path):
+    model, both_inside = ours(), threading.Barrier(2, timeout=30)
+    model.head.register_forward_hook(lambda *_: [both_inside.wait(), None][1])
+    with pytest.raises(al.InputError, match="DataParallel"), al.Recorder(model, path) as rec, rec.step(0):
+        with ThreadPoolExecutor(2) as pool:
+            losses = list(pool.map(lambda _: next_token_loss(model, tokens()), range(2)))
+        sum(losses).backward()
 
 
 @pytest.mark.parametrize("resume", [False, True])

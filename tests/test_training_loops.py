@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from oracles import (
+    MEASURED,
     assert_same_record,
     assert_same_weights,
     gpt2,
@@ -130,7 +131,8 @@ def test_the_loss_scale_is_divided_out_and_an_overflow_is_marked(record, make, p
             with torch.autocast("cpu", torch.float16):
                 loss = next_token_loss(model, BATCH)
             scaler.scale(loss).backward()
-            scaler.unscale_(torch.optim.SGD(model.parameters()))
+            model.optimizer = torch.optim.SGD(model.parameters())  # kept alive: the scaler knows it by its id
+            scaler.unscale_(model.optimizer)
 
         return record(make, body, scaler=scaler, probe=probe)
 
@@ -138,6 +140,21 @@ def test_the_loss_scale_is_divided_out_and_an_overflow_is_marked(record, make, p
     np.testing.assert_allclose(large["train_grad_norm"], sublayer_grad_norms(twin), rtol=1e-5)
     assert_same_record(small, large, ["param_grad_norm", "output_grad_rms", "query_grad_norm"], rtol=0.01, atol=1e-5)
     assert [bool(it["overflow"]) for it in (small, large, overflowed)] == [False, False, True]
+
+
+def test_a_loss_scale_whose_square_overflows_is_no_overflow(record):
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**90)
+    actual, _ = record(ours, lambda model: scaler.scale(next_token_loss(model, BATCH)).backward(), scaler=scaler)
+    assert_same_record(actual, record(ours, plain)[0], [*MEASURED, "overflow"])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_the_whole_model_counts_its_tokens_once(record, reentrant):
+    def body(model):
+        loss = lambda _: next_token_loss(model, BATCH)  # noqa: E731
+        checkpoint(loss, torch.ones((), requires_grad=True), use_reentrant=reentrant).backward()
+
+    assert_same_record(record(gpt2, body)[0], record(gpt2, plain)[0])
 
 
 @live_and_probe

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from oracles import assert_same_record, gpt2, hooks_on, next_token_loss, rms, tokens
+from oracles import assert_same_record, gpt2, hooks_on, last_record, next_token_loss, rms, tokens
 from zoo.ports import VOCAB, make_port
 
 import attnres_lens as al
@@ -72,6 +72,39 @@ def test_there_is_no_alpha_without_a_softmax_over_blocks(fault, norm):
     record = al.capture(make_port(2, fault, norm=norm), IDS)
     assert record["unexplained"].max() < 1e-5
     assert "alpha" not in record
+
+
+@pytest.mark.parametrize("norm", ["module", "fused", "functional"])
+@pytest.mark.parametrize("embed", ["scaled", "normed", "positions"])
+@pytest.mark.parametrize("fault", [None, "standard"])
+def test_an_embedding_that_no_module_sees_is_measured_as_it_enters(tmp_path, fault, embed, norm):
+    port = make_port(3, fault, norm=norm, embed=embed)
+    record = al.capture(port, IDS, per_token=True)
+    with al.Recorder(port, tmp_path / "run.zarr") as rec, rec.step(0):
+        (loss := next_token_loss(port, IDS)).backward(retain_graph=True)
+    (grad,) = torch.autograd.grad(loss, port.outputs[0])
+    embedding = record.sel(source="embed", stat="mean")
+    assert float(embedding["output_rms"]) == pytest.approx(float(rms(port.outputs[0]).mean()), rel=1e-5)
+    assert float(embedding["output_grad_rms"]) == pytest.approx(float(10 * rms(grad).mean()), rel=1e-4)
+    assert_same_record(last_record(tmp_path / "run.zarr"), record)
+    assert_same_record(
+        al.capture(port, IDS, wiring=al.Wiring(**vars(al.find_wiring(port, IDS)) | {"softmax": None})), record
+    )
+    if fault:
+        np.testing.assert_allclose(record["mixing"], np.where(np.tri(9), 1, np.nan), atol=1e-3)
+    else:
+        assert_true_alpha(record, port, atol=1e-4)
+
+
+@pytest.mark.parametrize("norm", ["fused", "functional"])
+def test_a_stream_so_small_that_eps_counts_is_still_seen_to_be_normed(norm):
+    port = make_port(1, norm=norm, eps=1e-5)
+    for name, parameter in port.named_parameters():
+        if "wte" in name or ".fn." in name:
+            torch.nn.init.normal_(parameter, std=0.002)
+    record = al.capture(port, IDS, per_token=True)
+    assert record["input_rms"].isnull().all()
+    assert_true_alpha(record, port, atol=1e-4)
 
 
 def test_sharp_trained_queries_do_not_hide_sources():

@@ -71,6 +71,11 @@ def prepare(model: nn.Module, inputs: Inputs, tokenizer: Any = None) -> Batch:
     else:
         given = Call((), given).map(place).kwargs
         call = _token_call(model, given) if given.get("input_ids") is not None else Call.of(model, (), given)
+    try:
+        inspect.signature(model.forward).bind(*call.args, **call.kwargs)
+    except TypeError as error:
+        takes = ", ".join(inspect.signature(model.forward).parameters)
+        raise InputError(f"The input does not fit the model's forward({takes}): {error}.") from None
     if call.ids is not None:
         _check_ids(model, call.ids, call.mask)
     targets = _targets(call, given)
@@ -104,6 +109,8 @@ def _as_tensors(inputs: Any, tokenizer: Any) -> Tensor | Mapping[str, Any]:
             padded = [[*row, *[0] * (max(lengths) - len(row))] for row in inputs]
             mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
             return {"input_ids": _tensor(padded, "the input"), "attention_mask": mask.long()}
+    if isinstance(inputs, list | tuple) and any(isinstance(it, Tensor) and it.ndim > 1 for it in inputs):
+        raise InputError("The input is several tensors. Give them by name, as a mapping of the model's arguments.")
     tensor = _tensor(inputs, "the input")
     return torch.atleast_2d(tensor).long() if _are_ids(tensor) else tensor
 
@@ -145,13 +152,18 @@ def _token_call(model: nn.Module, given: Mapping[str, Any]) -> Call:
     return Call((), kwargs, real) if "input_ids" in accepted else Call((kwargs.pop("input_ids"),), kwargs, real)
 
 
+def vocabulary_size(model: nn.Module) -> int | None:
+    tables = [it.num_embeddings for it in model.modules() if isinstance(it, nn.Embedding)]
+    size = getattr(getattr(model, "config", None), "vocab_size", None)
+    return size if isinstance(size, int) else max(tables, default=None)
+
+
 def _check_ids(model: nn.Module, ids: Tensor, mask: Tensor | None) -> None:
     if not ids.numel() or (mask is not None and not mask.any()):
         raise InputError("The input has no real token.")
     config = getattr(model, "config", None)
-    tables = [it.num_embeddings for it in model.modules() if isinstance(it, nn.Embedding)]
-    vocabulary = getattr(config, "vocab_size", None) or max(tables, default=None)
-    if isinstance(vocabulary, int) and not 0 <= ids.min() <= ids.max() < vocabulary:
+    vocabulary = vocabulary_size(model)
+    if vocabulary and not 0 <= ids.min() <= ids.max() < vocabulary:
         worst = int(ids.min() if ids.min() < 0 else ids.max())
         raise InputError(f"Token id {worst} is outside the vocabulary of {vocabulary}. Is this the model's tokenizer?")
     context = getattr(config, "max_position_embeddings", None)
@@ -182,9 +194,11 @@ def default_loss(output: Any, batch: Batch) -> Tensor:
     if targets is None or logits is None or not fits or batch.largest_target >= logits.shape[-1]:
         raise InputError(
             "Gradients need a loss, and this model gives no next-token logits as [batch, pos, vocab]. "
-            "Pass loss=lambda output, inputs: ..., or grads=False."
+            "Pass loss=lambda output, inputs: ..., or grads=False (--no-grads)."
         )
     if batch.largest_target < 0:
-        raise InputError("The next-token loss needs a sequence of at least two tokens. Give more, or grads=False.")
+        raise InputError(
+            "The next-token loss needs a sequence of at least two tokens. Give more, or grads=False (--no-grads)."
+        )
     wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
     return F.cross_entropy(wide.flatten(0, -2), targets.flatten().to(logits.device), ignore_index=IGNORED)

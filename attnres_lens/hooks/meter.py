@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from attnres_lens.errors import InputError, WiringError, require_count
 from attnres_lens.hooks import parameters
 from attnres_lens.hooks.calls import Call, arguments, pick
+from attnres_lens.hooks.operations import Operations
 from attnres_lens.hooks.passes import Pass
 from attnres_lens.hooks.rows import spans
 from attnres_lens.hooks.sampling import smallest
@@ -69,8 +70,9 @@ class Hook:
 class Meter:
     """`begin` and `end` frame each forward pass. A fault in a hook is kept for `read`, and never stops the model."""
 
-    def __init__(self, model: nn.Module, wiring: Wiring, options: Options) -> None:
-        self.model, self.wiring, self.options = model, wiring, options
+    def __init__(self, model: nn.Module, wiring: Wiring, options: Options, scale: parameters.Scale = None) -> None:
+        self.model, self.wiring, self.options, self._scale = model, wiring, options, scale
+        self._operations = ExitStack()
         self.passes: list[Pass] = []
         self.fault: Exception | None = None
         self.embedding: Tensor | None = None
@@ -79,6 +81,7 @@ class Meter:
         self._current: Pass | None = None
         self._calls: Counter[tuple[str, Side]] = Counter()
         self._sample: dict[str, Tensor] = {}
+        self._at_start: list[tuple[int, Tap]] = []
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -91,6 +94,8 @@ class Meter:
                 tap = Tap(reader.name, reader.weights, side="output", call=reader.call, pos_first=reader.pos_first)
                 taps[reader.weights, "output"].append((index, tap))
         with ExitStack() as hooks:
+            hooks.enter_context(self._operations)
+            self._at_start = taps.pop(("", "input"), [])
             for place, rows in taps.items():
                 module, hook = self.model.get_submodule(place[0]), Hook(partial(self._observe, place, rows))
                 register = module.register_forward_pre_hook if place[1] == "input" else module.register_forward_hook
@@ -100,8 +105,10 @@ class Meter:
     def begin(self, call: Call) -> None:
         self._call, self._current = call, None
         self._calls.clear()
+        self._observe(("", "input"), self._at_start, self.model, (), {})
 
     def end(self) -> None:
+        self._operations.close()
         call, current = self._call, self._current
         self._call = self._current = self.embedding = None
         if call is None or self.fault is not None:
@@ -125,6 +132,7 @@ class Meter:
         sample.clear()
 
     def _observe(self, place: tuple[str, Side], rows: list[tuple[int, Tap]], _module: nn.Module, *seen: Any) -> None:
+        self._operations.close()
         if self.fault is not None:
             return
         value = arguments(*seen) if place[1] == "input" else seen[2]
@@ -135,11 +143,23 @@ class Meter:
                     return
                 call = self._calls[place]
                 self._calls[place] += 1
-                for index, tap in rows:
-                    if tap.call == call:
+                due = [(index, tap) for index, tap in rows if tap.call == call]
+                unseen = [(index, tap) for index, tap in due if isinstance(tap, Source) and tap.operation]
+                for index, tap in due:
+                    if (index, tap) not in unseen:
                         self._take(self._call, index, tap, value)
+            for index, tap in unseen:
+                self._operations.enter_context(Operations(partial(self._observe_operation, self._call, index, tap)))
         except Exception as fault:
             self.fault = fault
+
+    def _observe_operation(self, call: Call, index: int, tap: Tap, number: int, result: Tensor) -> None:
+        if isinstance(tap, Source) and number == tap.operation:
+            try:
+                with torch.no_grad():
+                    self._take(call, index, tap, result)
+            except Exception as fault:
+                self.fault = fault
 
     def _take(self, call: Call, index: int, tap: Tap, value: Any) -> None:
         tensor = pick(value, tap.key)
@@ -147,9 +167,11 @@ class Meter:
             raise WiringError(f"{tap.name}: the {tap.side} of {tap.module} holds no tensor at key {tap.key}.")
         if self._current is None:
             n_sequences = sum(len(it.grid.real) for it in self.passes)
-            self._current = Pass(self.wiring, call, tensor, self.options.tokens, self.options.seed, n_sequences)
+            self._current = Pass(
+                self.wiring, call, tensor, self.options.tokens, self.options.seed, n_sequences, self._scale
+            )
         if isinstance(tap, Source):
-            self._current.see_source(index, tap, tensor, self.options.grads and tap.grad)
+            self._current.see_source(index, tap, tensor, self.options.grads)
             self.embedding = tensor if index == 0 else self.embedding
         elif isinstance(tap, Reader):
             self._current.see_reader(index, tap, tensor)
@@ -160,7 +182,7 @@ class Meter:
         """Outside a forward pass, a hook fires when activation checkpointing recomputes."""
         for index, tap in rows:
             tensor = pick(value, tap.key)
-            if isinstance(tap, Source) and tensor is not None and tensor.requires_grad:
+            if isinstance(tap, Source) and not tap.operation and tensor is not None and tensor.requires_grad:
                 for earlier in self.passes:
                     if index in earlier.awaiting:
                         earlier.see_again(index, tensor)
@@ -168,8 +190,8 @@ class Meter:
     @torch.no_grad()
     def read(self) -> Reading:
         """Solve for M and collect the results, still on the device."""
-        if self.fault is not None:
-            raise self.fault
+        if fault := self.fault or next((it.fault for it in self.passes if it.fault), None):
+            raise fault
         wiring, sample, first = self.wiring, self._sample, self.passes[0]
         n_seen = [first.n_seen[index] for index in range(len(wiring.readers))]
         sources = [sample[f"source.{index}"] for index in range(len(wiring.sources))]

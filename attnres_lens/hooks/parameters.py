@@ -3,7 +3,8 @@
 import hashlib
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from jaxtyping import Float
@@ -14,6 +15,9 @@ from attnres_lens.hooks import sharding
 from attnres_lens.hooks.wiring import Reader, Wiring
 
 GradOf = Callable[[nn.Parameter], Tensor | None]
+
+#: The factor on the loss, where there is one.
+Scale = float | Tensor | None
 
 
 def by_source(model: nn.Module, wiring: Wiring) -> list[list[nn.Parameter]]:
@@ -57,41 +61,49 @@ def vector(model: nn.Module, name: str, grad_of: GradOf | None = None) -> Float[
     """A parameter, or its gradient, as one vector of at least single precision."""
     parameter, row = _part(model, name)
     tensor = parameter if grad_of is None else grad_of(parameter)
-    return None if tensor is None else wide(sharding.whole(tensor)[row].flatten())
+    return None if tensor is None else wide(sharding.whole(tensor).flatten(0, max(0, tensor.ndim - 2))[row].flatten())
 
 
 def wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def gradients(model: nn.Module, wiring: Wiring, grad_of: GradOf, scale: float | Tensor = 1.0) -> dict[str, Tensor]:
+def unscaled(grad: Tensor, scale: Scale) -> Tensor:
+    """Before anything is squared, since a loss scale can grow until the squares overflow."""
+    if scale is None:
+        return grad
+    return wide(grad) / (scale.to(grad.device) if isinstance(scale, Tensor) else scale)
+
+
+def gradients(model: nn.Module, wiring: Wiring, grad_of: GradOf, scale: Scale = None) -> dict[str, Tensor]:
     """Norms and queries, from gradients that are `scale` times too large. A collective if the model is sharded."""
     everything = list(model.parameters())
     device = everything[0].device if everything else torch.device("cpu")
     grads = {it: grad for it in everything if (grad := grad_of(it)) is not None}
-    squares = dict(zip(grads, sharding.sum_over_shards(_square, list(grads.values())), strict=True))
+    squares = dict(zip(grads, sharding.sum_over_shards(partial(_square, scale), list(grads.values())), strict=True))
 
     def norm(group: list[nn.Parameter]) -> Tensor:
         known = [squares[it].to(device) for it in group if it in squares]
-        return (torch.stack(known).sum().sqrt() if known else torch.full((), math.nan, device=device)) / scale
+        return torch.stack(known).sum().sqrt() if known else torch.full((), math.nan, device=device)
 
     found = {"param_grad_norm": torch.stack([norm(group) for group in by_source(model, wiring)])}
     found["overflow"] = ~norm(everything).isfinite() & bool(grads)
-    if queries := _queries(model, wiring, grad_of, device):
-        found |= {"query": queries["query"], "query_grad_norm": queries["query_grad_norm"] / scale}
-    return found
+    return found | _queries(model, wiring, grad_of, scale, device)
 
 
-def _square(grad: Tensor) -> Tensor:
+def _square(scale: Scale, grad: Tensor) -> Tensor:
     grad = grad.coalesce().values() if grad.is_sparse else torch.atleast_1d(grad)
+    grad = unscaled(grad, scale)
     # Row by row: one float32 sum over millions of squares drifts in the third digit.
     rows = torch.linalg.vector_norm(grad, dim=-1, dtype=torch.promote_types(grad.dtype, torch.float32))
     return rows.square().sum()
 
 
-def _queries(model: nn.Module, wiring: Wiring, grad_of: GradOf, device: torch.device) -> Mapping[str, Tensor]:
+def _queries(
+    model: nn.Module, wiring: Wiring, grad_of: GradOf, scale: Scale, device: torch.device
+) -> dict[str, Tensor]:
     """Each reader's effective query and the norm of its gradient; NaN for a reader without one."""
-    found = {index: _query(model, row, grad_of) for index, row in enumerate(wiring.readers) if row.query}
+    found = {index: _query(model, row, grad_of, scale) for index, row in enumerate(wiring.readers) if row.query}
     if not found:
         return {}
     query = next(iter(found.values()))[0]
@@ -103,14 +115,14 @@ def _queries(model: nn.Module, wiring: Wiring, grad_of: GradOf, device: torch.de
     }
 
 
-def _query(model: nn.Module, reader: Reader, grad_of: GradOf) -> tuple[Tensor, Tensor]:
+def _query(model: nn.Module, reader: Reader, grad_of: GradOf, scale: Scale) -> tuple[Tensor, Tensor]:
     factors = torch.stack([vector(model, name) for name in reader.query])  # type: ignore[misc]
     # With q = a ⊙ b, ∂/∂a = ∂/∂q ⊙ b and the reverse. Pooling them recovers ∂/∂q even where one factor is zero.
     pooled, weight = torch.zeros_like(factors[0]), torch.zeros_like(factors[0])
     for index, name in enumerate(reader.query):
         if (grad := vector(model, name, grad_of)) is not None:
             others = reader.query_scale * factors[:index].prod(dim=0) * factors[index + 1 :].prod(dim=0)
-            pooled, weight = pooled + grad * others, weight + others.square()
+            pooled, weight = pooled + unscaled(grad, scale) * others, weight + others.square()
     return reader.query_scale * factors.prod(dim=0), (pooled / weight).norm()
 
 

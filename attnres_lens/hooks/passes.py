@@ -12,14 +12,18 @@ from torch import Tensor
 
 from attnres_lens.errors import WiringError
 from attnres_lens.hooks.calls import Call
-from attnres_lens.hooks.parameters import wide
+from attnres_lens.hooks.parameters import Scale, unscaled, wide
 from attnres_lens.hooks.sampling import Grid, smallest
 from attnres_lens.hooks.wiring import Tap, Wiring
 
 
 class Pass:
-    def __init__(self, wiring: Wiring, call: Call, first: Tensor, tokens: int, seed: int, first_sequence: int) -> None:
-        self.wiring = wiring
+    def __init__(
+        self, wiring: Wiring, call: Call, first: Tensor, tokens: int, seed: int, first_sequence: int, scale: Scale
+    ) -> None:
+        self.wiring, self._scale = wiring, scale
+        self.fault: Exception | None = None
+        """Of a gradient hook, which must not stop the backward pass."""
         self.device, self.width = first.device, first.shape[-1]
         self.grid = grid = Grid.of(call, first.numel() // self.width, self.device, seed)
         self.masked = call.mask is not None
@@ -101,8 +105,13 @@ class Pass:
             raise WiringError(f"This forward pass never reached {', '.join(dict.fromkeys(missing))} of the wiring.")
 
     def _see_gradient(self, index: int, tap: Tap, applies: Tensor | None, grad: Tensor | None) -> None:
-        if grad is None:
-            return
+        try:
+            if grad is not None:
+                self._keep_gradient(index, tap, applies, unscaled(grad, self._scale))
+        except Exception as fault:
+            self.fault = fault
+
+    def _keep_gradient(self, index: int, tap: Tap, applies: Tensor | None, grad: Tensor) -> None:
         column = self.per_token["output_grad_rms"][:, index]
         rms = _rms(self._flat(tap, grad.reshape(-1, self.width)))
         if applies is not None:

@@ -32,7 +32,8 @@ def probe(model: nn.Module, batch: Batch, wiring: Wiring, options: Options) -> R
 
 
 def _probe(model: nn.Module, batch: Batch, wiring: Wiring, options: Options, scale: float) -> Reading:
-    meter, call = Meter(model, wiring, options), batch.call
+    factor = None if scale == 1 else scale
+    meter, call = Meter(model, wiring, options, factor), batch.call
     groups = parameters.by_source(model, wiring)
     wanted = [*(it for group in groups for it in group), *parameters.query_parameters(model, wiring)]
     wanted = [it for it in dict.fromkeys(wanted) if it.requires_grad]
@@ -55,7 +56,7 @@ def _probe(model: nn.Module, batch: Batch, wiring: Wiring, options: Options, sca
         elif options.grads and loss is not None and meter.fault is None:
             targets = [*wanted, *([embedding] if embedding is not None and embedding.requires_grad else [])]
             grads = dict(zip(wanted, torch.autograd.grad(loss * scale, targets, allow_unused=True), strict=False))
-    found = parameters.gradients(model, wiring, grads.get, scale)
+    found = parameters.gradients(model, wiring, grads.get, factor)
     grads.clear()  # as large as the model: they make room for the solver
     if loss is not None:
         found["loss"] = parameters.wide(loss.detach())
@@ -63,7 +64,7 @@ def _probe(model: nn.Module, batch: Batch, wiring: Wiring, options: Options, sca
     found["overflow"] = found["overflow"] | reading.arrays["all/output_grad_rms"].isinf().any().to(
         found["overflow"].device
     )
-    return with_arrays(reading, grad_scale=scale, **found)
+    return with_arrays(reading, **found)
 
 
 def _loss(output: Any, batch: Batch, options: Options) -> Tensor | None:

@@ -31,9 +31,14 @@ class Grid:
         shape = (batch, n_tokens // batch)
         if call.mask is not None and call.mask.shape != shape:
             raise InputError(f"The mask has shape {tuple(call.mask.shape)}, but the model works on {shape} tokens.")
-        real = torch.ones(shape, dtype=torch.bool, device=device) if call.mask is None else call.mask.to(device)
+        ahead = device.type != "cpu"  # a copy to an accelerator need not be waited for
+        real = (
+            torch.ones(shape, dtype=torch.bool, device=device)
+            if call.mask is None
+            else call.mask.to(device, non_blocking=ahead)
+        )
         position = real.cumsum(dim=1) - 1
-        main = call.main.detach().to(device)
+        main = call.main.detach().to(device, non_blocking=ahead)
         if call.ids is not None and call.ids.shape == shape:
             ids = main.reshape(shape).long()
             content = (_scramble(_scramble(ids) + position) * real).sum(dim=1)

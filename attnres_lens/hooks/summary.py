@@ -20,17 +20,17 @@ BLANK_FROM = 3
 
 
 def summarise(reading: Reading, options: Options, attrs: Mapping[str, Any]) -> xr.Dataset:
-    """`reading.arrays` are on the host. Gradients in it are those of `grad_scale` times the step's mean loss."""
+    """`reading.arrays` are on the host. Each of `n_ranks` took its own mean loss, of which the step's is the mean."""
     arrays, wiring = reading.arrays, reading.wiring
     real, first, graded = arrays["all/real"], arrays["all/first"], arrays["all/graded"]
     if not real.any():
         raise InputError("The mask leaves no real token.")
-    scale = float(arrays.get("grad_scale", 1.0))
+    n_ranks = float(arrays.get("n_ranks", 1))
     sample = _sampled(arrays, options.tokens)
     with np.errstate(all="ignore"):
         values = {name: _stats(arrays[f"all/{name}"], real, first) for name in ("input_rms", "output_rms", "block_rms")}
         values["input_rms"][[row.normed for row in wiring.readers]] = np.nan
-        values["output_grad_rms"] = _stats(arrays["all/output_grad_rms"], graded, first) * graded.sum() / scale
+        values["output_grad_rms"] = _stats(arrays["all/output_grad_rms"], graded, first) * graded.sum() / n_ranks
         values |= _mixing(reading, sample, options.per_token)
     values["param_grad_norm"] = np.full(len(wiring.sources), np.nan)
     for name in ("param_grad_norm", "train_grad_norm", "query_grad_norm"):

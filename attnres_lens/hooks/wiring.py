@@ -57,7 +57,7 @@ class Reader(Tap):
     weights: str | float | None = None
     """Reported weights: a module whose output is alpha as [..., block], or one coefficient for all sources."""
     query: tuple[str, ...] = ()
-    """Parameters whose product, times `query_scale`, is the effective query; `name[2]` is a row of a matrix."""
+    """Parameters whose product, times `query_scale`, is the effective query; `name[2]` is its third vector."""
     query_scale: float = 1.0
 
 
@@ -72,8 +72,8 @@ class Source(Tap):
     """Some of them are also used elsewhere."""
     block: str | None = None
     """Its block, where `Wiring.block_size` cannot say it."""
-    grad: bool = True
-    """False for a copy that receives only part of the source's gradient."""
+    operation: int = 0
+    """For an embedding that no hook sees: it is the result of this torch call (from 1) after that side of `module`."""
 
 
 @dataclass(frozen=True, repr=False)

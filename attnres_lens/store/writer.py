@@ -118,11 +118,17 @@ class RunWriter:
                 "A run holds one model, measured one way; give the other a run of its own."
             )
 
-    def log(self, scalars: Mapping[int, Mapping[str, float]]) -> None:
-        """Add scalars by step. A step already stored gains them; any other must come after all stored ones."""
+    def log(self, scalars: Mapping[int, Mapping[str, float]]) -> list[int]:
+        """Add scalars by step; one already stored gains them. Returns the new steps that came too late.
+
+        A row cannot go between stored ones, since moving those would not be atomic.
+        """
+        last = self._scalar_steps[-1] if len(self._scalar_steps) else -1
+        late = [it for it in scalars if it < last and self._scalar_steps[np.searchsorted(self._scalar_steps, it)] != it]
+        scalars = {step: values for step, values in scalars.items() if step not in late}
         names = {name: scalar_key(name) for values in scalars.values() for name in values}
         if not names:
-            return
+            return late
         table = self._table("scalars")
         start = int(np.searchsorted(self._scalar_steps, min(scalars)))
         steps = np.union1d(self._scalar_steps[start:], list(scalars)).astype(np.int64)
@@ -136,10 +142,14 @@ class RunWriter:
         variables = {key: ("step", it, {"long_name": long_names.get(key, key)}) for key, it in columns.items()}
         table.write(xr.Dataset(variables, {"step": steps}), start)
         self._scalar_steps = np.concatenate([self._scalar_steps[:start], steps])
+        return late
 
     def commit(self) -> None:
         nodes = {node: it for table in self._tables.values() for node, it in table.nodes().items()}
         root.commit(self.path, self.attrs, nodes)
+
+    def holds_from(self, step: int) -> bool:
+        return step <= max([self.last_step, *self._scalar_steps[-1:]])
 
     def rewind(self, step: int) -> Path | None:
         """Take out everything from `step` on. It is kept as a run of its own, whose path is returned."""

@@ -7,8 +7,8 @@ from torch.nn import functional as F
 WIDTH, VOCAB, N_SUBLAYERS = 64, 50, 8
 
 
-def rms_norm(x):
-    return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+def rms_norm(x, eps=1e-6):
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
 
 
 class Attention(nn.Module):
@@ -53,9 +53,11 @@ class Step(nn.Module):
 class Port(nn.Module):
     """`alphas` and `outputs` keep the last pass's true values, as [batch, pos, …]."""
 
-    def __init__(self, block_size=2, fault=None, layout="batch", norm="module", width=WIDTH):
+    def __init__(self, block_size=2, fault=None, layout="batch", norm="module", embed="table", eps=1e-6, width=WIDTH):
         super().__init__()
         self.block_size, self.fault, self.layout, self.norm_kind = block_size, fault, layout, norm
+        self.embed, self.eps = embed, eps
+        self.wpe = nn.Embedding(32, width)
         self.wte = nn.Embedding(VOCAB, width)
         self.steps = nn.ModuleList(Step(width, index) for index in range(N_SUBLAYERS))
         self.last = Step(width, None)
@@ -71,10 +73,10 @@ class Port(nn.Module):
         return self
 
     def mix(self, step, blocks, unfold):
-        if self.fault == "standard":
+        if self.fault == "standard" or (self.fault == "attention_only" and step in self.steps[1::2]):
             return sum(blocks)
         values = torch.stack(blocks, dim=-2)
-        logits = (rms_norm(values) * step.res_gain) @ step.res_proj.weight[0]
+        logits = (rms_norm(values, self.eps) * step.res_gain) @ step.res_proj.weight[0]
         if self.fault == "static":
             logits = step.logits[: len(blocks)].expand_as(logits)
         alpha = logits.sigmoid() if self.fault == "sigmoid" else logits.softmax(-1)
@@ -87,10 +89,10 @@ class Port(nn.Module):
 
     def normalise(self, step, h):
         if self.norm_kind == "fused":
-            return rms_norm(h) * step.norm.weight
+            return rms_norm(h, self.eps) * step.norm.weight
         if self.norm_kind == "fused_layer":
             return F.layer_norm(h, h.shape[-1:], step.norm.weight, step.shift)
-        return rms_norm(h) if self.norm_kind == "functional" else step.norm(h)
+        return rms_norm(h, self.eps) if self.norm_kind == "functional" else step.norm(h)
 
     def forward(self, idx):
         fold, unfold = {
@@ -99,6 +101,9 @@ class Port(nn.Module):
             "flat": (lambda x: x.flatten(0, 1), lambda x: x.unflatten(0, idx.shape)),
         }[self.layout]
         embed = self.wte(fold(idx))
+        if self.embed == "positions":
+            embed = embed + self.wpe(torch.arange(idx.shape[1]))
+        embed = {"scaled": embed * 8, "normed": rms_norm(embed)}.get(self.embed, embed)
         self.alphas, self.outputs = [], [unfold(embed)]
         blocks = [] if self.fault == "folded" else [embed, embed] if self.fault == "twice" else [embed]
         partial = embed if self.fault in ("folded", "twice_in_block", "cumulative") else None
@@ -111,6 +116,8 @@ class Port(nn.Module):
                 gate = (rms_norm(h) @ self.head.weight[index]).sigmoid()[..., None]
                 blocks, partial = [(1 - gate) * h + gate * output], None
                 continue
+            if self.fault == "halved":
+                output = output / 2
             if not (self.fault == "unread" and index == 3):
                 partial = output if partial is None else partial + output
             if (index + 1) % self.block_size == 0 and index + 1 < len(self.steps) and partial is not None:

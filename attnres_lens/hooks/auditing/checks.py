@@ -43,9 +43,11 @@ def audit(
     if scheme not in ("standard", "scaled"):
         departures += [*_of_the_end(found), *_of_the_sources(found), *_of_the_weights(found, scheme, fresh)]
     unmeasured = [name for name in found.names if name not in found.rows]
-    notes = (f"Readers {listed(unmeasured)} could not be measured, so nothing is said of them.",) if unmeasured else ()
+    notes = [f"Readers {listed(unmeasured)} could not be measured, so nothing is said of them."] if unmeasured else []
+    if scheme in ("full", "block") and found.wiring.softmax and not any(it.query for it in found.wiring.readers):
+        notes += ["No parameters were found with logits = query · RMSNorm(block), so queries and keys are unchecked."]
     block_size = found.block_size if scheme in ("full", "block") else None
-    return Audit(scheme, block_size, tuple(departures), notes, found.wiring)
+    return Audit(scheme, block_size, tuple(departures), tuple(notes), found.wiring)
 
 
 def _scheme(found: Evidence) -> Scheme:
@@ -121,10 +123,17 @@ def _of_the_weights(found: Evidence, scheme: Scheme, fresh: bool) -> Iterator[De
         yield Departure("token_independent", "The weights do not depend on the token.", evidence)
     elif scheme == "other" and not _cumulative(found):
         evidence = f"Under random parameters, {name} has {_shown(row)}."
-        yield Departure("not_softmax", "The weights are not a softmax over blocks.", evidence)
+        if found.mixes.in_doubt:
+            evidence += " A norm hides their sum, and no product of parameters predicts them."
+            yield Departure("softmax_unproved", "The weights cannot be shown to be a softmax over blocks.", evidence)
+        else:
+            yield Departure("not_softmax", "The weights are not a softmax over blocks.", evidence)
+    elif others := [it.name for it in found.wiring.readers if not it.softmax and it.name in found.inner]:
+        evidence = f"There is no alpha in {listed(others)}; {others[-1]} has {_shown(found.inner[others[-1]])}."
+        yield Departure("not_softmax", "Some readers do not weigh the blocks by a softmax.", evidence)
     if scales := {it.query_scale for it in found.wiring.readers} - {1.0}:
         evidence = f"The weights follow from the queries only with a factor of {min(scales):.3g}."
-        yield Departure("scaled_logits", "The logits are scaled by 1/√d.", evidence)
+        yield Departure("scaled_logits", "The logits are scaled, as by 1/√d.", evidence)
     if fresh and (uneven := [it for it in (*found.inner, FINAL) if it in found.rows and _uneven(found, it)]):
         evidence = f"Uneven in {listed(uneven)}; {uneven[-1]} weighs the blocks {_shown(found.as_given[uneven[-1]])}."
         yield Departure("not_uniform", "A fresh model's weights are not uniform.", evidence)
@@ -163,6 +172,7 @@ def _doubled(found: Evidence) -> list[str]:
         for name, it in shares.items()
         if np.isfinite(it.value).any() and not it[:1].differs(it[-1:].scaled(np.array(2.0)), found.slack).any()
     ]
+    doubled = [name for name in doubled if found.may_be_softmax(name)]
     return doubled if 2 * len(doubled) >= len(shares) else []
 
 

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from attnres_lens.hooks.calls import Call
 from attnres_lens.hooks.finding.resolution import measure
-from attnres_lens.hooks.finding.trace import generic
 from attnres_lens.hooks.finding.weighing import Mixes
-from attnres_lens.hooks.rows import Weights, block_weights
+from attnres_lens.hooks.rows import Weights, block_weights, collapse
 from attnres_lens.hooks.wiring import Wiring
 from attnres_lens.schema import FINAL
 
@@ -64,6 +63,15 @@ class Evidence:
         *inner, last = (set(it) for name, it in self.mixers.items() if name != FINAL)
         return bool(last) and set(self.mixers[FINAL]) <= (last if last not in inner else set())
 
+    def may_be_softmax(self, name: str) -> bool:
+        """Whether a reader's weights sum to 1, either as they are or with the embedding also inside block 1."""
+        index = self.names.index(name)
+        if self.wiring.softmax or self.wiring.readers[index].normed:
+            return True
+        weights = collapse(self.mixes.rows[index], self.blocks)
+        without_first = weights[[0, *range(2, weights.value.shape[1])]]
+        return not all(it.total().differs(1.0, self.slack).any() for it in (weights, without_first))
+
     def alphas(self, mixes: Mixes) -> dict[str, Weights]:
         """Each block's share of a measured reader's weights."""
         rms = mixes.block_rms(self.blocks)
@@ -81,9 +89,5 @@ class Evidence:
         return self._with_mixers(lambda weight: weight)
 
     def _with_mixers(self, change: Callable[[Tensor], Tensor]) -> dict[str, Weights]:
-        names = {name for mixer in self.mixers.values() for name in mixer}
-
-        def stand_in(name: str, weight: Tensor) -> Tensor:
-            return change(weight) if name in names else generic(name, weight)
-
-        return self.alphas(measure(self._model, self._call, replace(self.wiring, softmax=False), stand_in)[1])
+        overrides = {name: change for mixer in self.mixers.values() for name in mixer}
+        return self.alphas(measure(self._model, self._call, replace(self.wiring, softmax=False), overrides)[1])

@@ -39,9 +39,8 @@ def discover(trace: Trace) -> tuple[Scene, Structure]:
 
 
 def _structure(scene: Scene, found: Span) -> Structure:
-    embed, has_grad = find_embedding(scene, found.sources[0], found.sources[1].time)
-    entered = scene.at[embed.edge][0] if embed.edge else embed
-    span = Span(scene, [entered])
+    embed = find_embedding(scene, found.sources[0], found.sources[1].time)
+    span = Span(scene, [embed])
     sublayers: list[Sublayer] = []
     claimed: set[Edge] = set()
     for source in sorted([*found.sources[1:], *_without_evidence(scene, found)], key=lambda it: it.time):
@@ -66,8 +65,8 @@ def _structure(scene: Scene, found: Span) -> Structure:
     else:
         final = find_reads(scene, span, scene.trace.output, end, claimed)[-1:]
     if sublayers[0].reads:
-        embed, has_grad = find_embedding(scene, found.sources[0], sublayers[0].reads[0].sighting.time)
-    structure = Structure(embed, has_grad, sublayers, final)
+        embed = find_embedding(scene, found.sources[0], sublayers[0].reads[0].sighting.time)
+    structure = Structure(embed, sublayers, final)
     _require_unbroken(scene, structure)
     return structure
 
@@ -107,8 +106,13 @@ def _require_unbroken(scene: Scene, structure: Structure) -> None:
     final = structure.final[0].sighting if structure.final else None
     last = structure.sublayers[-1].source
     reached = final is not None and (final.time > last.time or final.edge == last.edge)
-    if reached and final is not None and not find_stream(scene, after=final.time):
-        return
+    if reached and final is not None:
+        templates = {template(it.source) for it in structure.sublayers}
+        more_layers = any(
+            template(it) in templates and it.edge != final.edge for it in _between(scene, final.time, 2**62)
+        )
+        if not more_layers and not find_stream(scene, after=final.time):
+            return
     explained = [it for it in structure.sublayers if final is None or it.source.time < final.time]
     found = "\n".join(
         f"  {', '.join(read.sighting.visit.path for read in it.reads) or '?'} -> {it.source.visit.path}"

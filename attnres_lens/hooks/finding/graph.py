@@ -1,5 +1,6 @@
 """What was computed from what, read off the autograd graph."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,16 +20,16 @@ class Walk:
     passed: set[Edge]
     stops: list[Edge]
     leaves: list[Tensor]
-    """The parameters met on the way."""
+    """The parameters met on the way, nearest first."""
 
 
 def walk_back(start: Edge | None, stop: Callable[[Edge], bool], *, may_stop_at_start: bool = False) -> Walk:
     """Go from a tensor toward all that it was computed from, but not beyond the edges where `stop` holds."""
     walk = Walk(set(), [], [])
-    waiting = [] if start is None else [start]
+    waiting = deque([] if start is None else [start])
     met = set(waiting)
     while waiting:
-        edge = waiting.pop()
+        edge = waiting.popleft()
         node = edge[0]
         if hasattr(node, "variable"):
             walk.leaves.append(node.variable)

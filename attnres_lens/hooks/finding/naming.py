@@ -45,7 +45,11 @@ def parameters_by_source(model: nn.Module, scene: Scene, structure: Structure) -
     for source, names in zip(structure.sources, reached, strict=False):
         names -= reading
         # Parameters that run without gradients are in no graph, but lie in the module that gave the output.
-        inside = scene.trace.parameters_of(source.visit.module) if source.side == "output" else set()
+        inside = (
+            scene.trace.parameters_of(source.visit.module)
+            if source.side == "output" and not source.operation
+            else set()
+        )
         names |= inside - in_graph
         foreign = {prefix for name in in_graph - names for prefix in _prefixes(name)}
         units = {next(it for it in _prefixes(name) if it not in foreign) for name in names}

@@ -12,7 +12,7 @@ from attnres_lens.hooks.finding.scene import Scene, View, shape_of
 from attnres_lens.hooks.finding.sources import Span
 from attnres_lens.hooks.finding.structure import Read, Structure, Sublayer, find_embedding, read_of
 from attnres_lens.hooks.finding.trace import Sighting, Trace, Visit
-from attnres_lens.hooks.wiring import Side, Tap, Wiring
+from attnres_lens.hooks.wiring import Side, Source, Tap, Wiring
 
 
 def matching(model: nn.Module, pattern: str, role: str) -> list[str]:
@@ -57,7 +57,7 @@ def match(model: nn.Module, trace: Trace, wiring: Wiring) -> tuple[Scene, Struct
             f"{', '.join(it.visit.path for it in early)} all come before the first reader, where only the embedding "
             "can. Leave them out of writes (the embedding is found by itself), or add the reader that is missing."
         )
-    embed, has_grad = (early[0], True) if early else _embedding(scene, reads[0])
+    embed = early[0] if early else _embedding(scene, reads[0])
     span = Span(scene, [embed])
     sublayers: list[Sublayer] = []
     waiting: list[Read] = []
@@ -69,16 +69,19 @@ def match(model: nn.Module, trace: Trace, wiring: Wiring) -> tuple[Scene, Struct
             sublayers.append(Sublayer(sighting, waiting))
             span.add(sighting)
             waiting = []
-    return scene, Structure(embed, has_grad, sublayers, waiting), given_reads | given_writes
+    return scene, Structure(embed, sublayers, waiting), given_reads | given_writes
 
 
-def _embedding(scene: Scene, first_reader: Sighting) -> tuple[Sighting, bool]:
+def _embedding(scene: Scene, first_reader: Sighting) -> Sighting:
     """What the first reader reads, which may have been normalised on the way."""
+    earlier = sorted(
+        (it for it in (*scene.distinct, *scene.results) if it.time <= first_reader.time), key=lambda it: it.time
+    )
     for view in reversed(scene.views(first_reader)):
-        for earlier in scene.distinct:
-            if earlier.time <= first_reader.time and Span(scene, [earlier]).unexplained(view.values) < scene.tolerance:
-                return find_embedding(scene, earlier, first_reader.time)
-    return first_reader, False
+        for form in earlier:
+            if Span(scene, [form]).unexplained(view.values) < scene.tolerance:
+                return find_embedding(scene, form, first_reader.time)
+    return first_reader
 
 
 def _sightings(
@@ -88,6 +91,13 @@ def _sightings(
     given: dict[Sighting, Tap] = {}
     for entry in entries:
         pattern = entry if isinstance(entry, str) else entry.module
+        if isinstance(entry, Source) and entry.operation:
+            place = (pattern, entry.call, entry.side, entry.operation)
+            results = [it for it in trace.results if (it.visit.path, it.visit.call, it.side, it.operation) == place]
+            if results:
+                found, given = [*found, results[0]], given | {results[0]: entry}
+                continue
+            raise WiringError(f"{entry.name}: there is no operation {entry.operation} after {pattern!r}.")
         paths = set(matching(model, pattern, role))
         visits = [it for it in trace.visits if it.path in paths]
         if isinstance(entry, str):

@@ -14,7 +14,7 @@ from attnres_lens.hooks.finding.naming import kind_of, numbered, parameters_by_s
 from attnres_lens.hooks.finding.patterns import check_modules, match
 from attnres_lens.hooks.finding.scene import Scene
 from attnres_lens.hooks.finding.structure import Structure
-from attnres_lens.hooks.finding.trace import Sighting, StandIn, trace
+from attnres_lens.hooks.finding.trace import Overrides, Sighting, trace
 from attnres_lens.hooks.finding.weighing import Mixes
 from attnres_lens.hooks.wiring import Reader, Source, Tap, Wiring
 from attnres_lens.schema import EMBED, FINAL
@@ -36,17 +36,17 @@ def resolve(model: nn.Module, call: Call, wiring: Wiring | None) -> Wiring:
 
 
 def measure(
-    model: nn.Module, call: Call, wiring: Wiring | None, stand_in: StandIn | None = None
+    model: nn.Module, call: Call, wiring: Wiring | None, overrides: Overrides | None = None
 ) -> tuple[Wiring, Mixes]:
     """Trace the model, and fill in all that `wiring` leaves open."""
-    traced = trace(model, call, stand_in)
+    traced = trace(model, call, overrides)
     scene, structure, given = (*discover(traced), {}) if wiring is None else match(model, traced, wiring)
     mixes = Mixes(scene, structure)
     sources = _sources(model, scene, structure, given)
     readers = _readers(scene, structure, sources, mixes.n_seen, given)
     table = Wiring(readers, sources) if wiring is None else replace(wiring, reads=readers, writes=sources)
     displaced = [readers[index].name for index in mixes.zeroes_the_past()]
-    if wiring is not None and 2 * len(displaced) > len(readers):
+    if wiring is not None and not wiring.complete and 2 * len(displaced) > len(readers):
         warnings.warn(
             f"Readers {', '.join(displaced)} take nothing from the embedding. The likely cause is that `writes` names "
             "modules whose output is the stream after the residual add, not the sublayer's own output.",
@@ -71,8 +71,7 @@ def _sources(model: nn.Module, scene: Scene, structure: Structure, given: dict[S
     ]
     rows = []
     for name, (source, its) in zip(names, pairs, strict=True):
-        has_grad = structure.embed_has_grad or source is not structure.embed
-        row = Source(name, **_place(scene, source), params=its.params, tied=its.tied, grad=has_grad)
+        row = Source(name, **_place(scene, source), params=its.params, tied=its.tied, operation=source.operation)
         if isinstance(own := given.get(source), Source):
             row = own if own.params else replace(own, params=its.params, tied=its.tied)
         rows.append(row)
@@ -117,7 +116,8 @@ def _with_softmax(table: Wiring, mixes: Mixes) -> Wiring:
         if given and measurable:
             warnings.warn(
                 "The measured mixing is not a softmax over the blocks that the wiring gives, so there is no alpha. "
-                "block_size counts sublayers, not layers; leave it out to have it measured.",
+                "block_size counts sublayers, not layers; leave it out to have it measured. Behind a fused norm a "
+                "softmax cannot always be proved: if you know it to be one, say softmax=True.",
                 LensWarning,
                 stacklevel=2,
             )
@@ -128,6 +128,10 @@ def _with_softmax(table: Wiring, mixes: Mixes) -> Wiring:
         return table
     readers = []
     for row, holds, query in zip(table.readers, softmax.holds, softmax.queries, strict=True):
-        row = replace(row, query=query.parameters, query_scale=query.scale) if query and not row.query else row
+        row = (
+            replace(row, query=query.parameters, query_scale=query.scale)
+            if query and query.parameters and not row.query
+            else row
+        )
         readers.append(row if holds or row.weights is not None else replace(row, softmax=False))
     return replace(table, reads=readers, value_eps=softmax.value_eps if table.value_eps is None else table.value_eps)

@@ -14,7 +14,7 @@ from attnres_lens.hooks.finding.trace import Sighting, Trace, Visit
 from attnres_lens.hooks.solver import TINY, rounding_limit
 
 KEPT_TOKENS = 16
-MAX_NORM_VECTORS = 6
+MAX_NORM_VECTORS = 4
 
 Shape = tuple[int, int]  # tokens, width
 
@@ -45,6 +45,7 @@ class Scene:
         self.trace = trace
         n_tokens, self.width = shape
         self.sightings = [it for it in trace.sightings if shape_of(it) == shape]
+        self.results = [it for it in trace.results if shape_of(it) == shape]
         self.tolerance = rounding_limit({it.tensor.dtype for it in self.sightings})
         self.names = {id(weight): name for name, weight in trace.weights.items()}
         self._members = set(self.sightings)
@@ -134,17 +135,14 @@ class Scene:
         if sighting not in self._views:
             values = self.values(sighting)
             nearby = self.parameters(walk_back(sighting.edge, self.at.__contains__).leaves)
-            vectors = {
-                name: self.trace.weights[name].detach().cpu().double().flatten()
-                for name in nearby
-                if self.trace.weights[name].numel() == self.width
-            }
+            weights = {name: self.trace.weights[name].detach() for name in nearby}
+            names = [name for name, it in weights.items() if it.numel() == self.width][:MAX_NORM_VECTORS]
+            vectors = {name: weights[name].cpu().double().flatten() for name in names}
             views = [View(values, self._is_normed(values, least=0.5) and not is_sum(sighting.edge))]
-            if len(vectors) <= MAX_NORM_VECTORS:
-                for gain, offset, bias in product(vectors, (0.0, 1.0), (None, *vectors)):
-                    undone = (values - (vectors[bias] if bias else 0)) / (offset + vectors[gain])
-                    if gain != bias and self._is_normed(undone, least=0.1):
-                        views.append(View(undone, True, gain, offset, bias))
+            for gain, offset, bias in product(vectors, (0.0, 1.0), (None, *vectors)):
+                undone = (values - (vectors[bias] if bias else 0)) / (offset + vectors[gain])
+                if gain != bias and self._is_normed(undone, least=0.1):
+                    views.append(View(undone, True, gain, offset, bias))
             self._views[sighting] = views
         return self._views[sighting]
 

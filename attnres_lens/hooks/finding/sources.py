@@ -57,11 +57,13 @@ class Span:
 def find_stream(scene: Scene, after: int = -1) -> Span | None:
     """The first residual stream that begins after the given time, followed as far as it goes."""
     later = [it for it in scene.distinct if it.time > after]
-    for index, seed in enumerate(later[:WINDOW]):
+    # The embedding may be a tensor that no hook sees.
+    unseen = [it for it in scene.results if it.time > after and it.edge not in scene.at]
+    for seed in sorted([*later, *unseen], key=lambda it: it.time)[:WINDOW]:
         span = Span(scene, [seed])
         recent: list[Sighting] = []
         rests: list[Tensor] = []
-        for evidence in later[index + 1 :]:
+        for evidence in (it for it in later if it.time > seed.time):
             if span.full or (len(span.sources) == 1 and len(recent) == WINDOW):
                 break
             if found := _new_sources(span, evidence, recent, rests):

@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
+import torch
+
 from attnres_lens.hooks.finding.graph import Edge, descends, walk_back
 from attnres_lens.hooks.finding.scene import Scene, View
 from attnres_lens.hooks.finding.sources import Span
@@ -24,8 +26,6 @@ class Sublayer:
 @dataclass(frozen=True)
 class Structure:
     embed: Sighting
-    embed_has_grad: bool
-    """False if `embed` is only a copy, which part of the gradient passes by."""
     sublayers: list[Sublayer]
     final: list[Read]
 
@@ -100,21 +100,16 @@ def outermost(scene: Scene, source: Sighting, reads: list[Read]) -> Sighting:
     return best
 
 
-def find_embedding(scene: Scene, first: Sighting, before: int) -> tuple[Sighting, bool]:
-    """The last form of the embedding that all of the stream is computed from, and whether there is one.
+def find_embedding(scene: Scene, first: Sighting, before: int) -> Sighting:
+    """The last form of the embedding that all of the stream is computed from.
 
     In AttnRes the first reader equals the embedding, but later readers pass it by, and so does most of the gradient.
+    The last hook to see it comes after any dropout, so it sees what enters the stream in training too.
     """
-    forms = [it for it in scene.sightings if it.time <= before and scene.parallel(first, it)]
-    output = scene.trace.output
-    origin = next((it for it in forms if it.edge), None)
-    if origin is None:
-        return first, False
-    # If the tensor before the first hook is used elsewhere too, that hook has only a copy.
-    above = [it for it in origin.edge[0].next_functions if it[0] is not None and not hasattr(it[0], "variable")]  # type: ignore[index]
-    is_copy = origin.side == "input" and bool(above) and all(descends(output, it, barred=origin.edge) for it in above)
-    for form in reversed(forms):
-        if form.edge and (form.edge == origin.edge or not descends(output, origin.edge, barred=form.edge)):
-            # The last hook to see it comes after any dropout, so it sees what enters the stream in training too.
-            return form, not is_copy
-    return origin, False
+    seen = sorted([*scene.sightings, *scene.results], key=lambda it: it.time)
+    forms = [it for it in seen if it.time <= before and it.edge and scene.parallel(first, it)]
+    feeding = [it for it in forms if not descends(scene.trace.output, forms[0].edge, barred=it.edge)]
+    feeding = [it for it in forms if it in feeding or it.edge == forms[0].edge] or [first]
+    last = scene.values(feeding[-1])
+    hooked = [it for it in feeding if not it.operation and torch.equal(scene.values(it), last)]
+    return (hooked or feeding)[-1]

@@ -1,8 +1,4 @@
-"""One short forward pass on stand-in weights, with every module's inputs and outputs noted.
-
-Zero queries, zero output projections and unit gains hide a model's structure: with them, wrong wirings explain
-everything. The stand-ins are generic values that reveal it, and the model's own weights are never written to.
-"""
+"""One short forward pass on stand-in weights, with every module's inputs and outputs noted."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -16,14 +12,17 @@ from torch import Tensor, nn
 
 from attnres_lens.hooks import sharding
 from attnres_lens.hooks.calls import Call, arguments, pick, tensors
+from attnres_lens.hooks.finding import stand_ins
 from attnres_lens.hooks.finding.graph import Edge, edge_of
 from attnres_lens.hooks.guards import attributes_kept, borrowed
+from attnres_lens.hooks.operations import Operations
 from attnres_lens.hooks.wiring import Key, Side
 
-SHORT_BATCH, SHORT_LENGTH = 2, 12
+MAX_OPERATIONS = 300  # only the embedding is looked for among them
 UPCAST_PARAMETERS = 10**9  # half precision leaves a thin margin, so models up to this size are traced in float32
 
-StandIn = Callable[[str, Tensor], Tensor]
+#: For some parameters by name, how to make the stand-in from the true value.
+Overrides = Mapping[str, Callable[[Tensor], Tensor]]
 
 
 @dataclass(eq=False)
@@ -53,12 +52,16 @@ class Sighting:
     time: int
     edge: Edge | None
     tensor: Tensor
+    operation: int = 0
+    """If not 0, no hook saw it: it is the result of this torch call after that side of the visit."""
 
 
 @dataclass(frozen=True)
 class Trace:
     call: Call
     sightings: list[Sighting]
+    results: list[Sighting]
+    """Of the first torch calls."""
     visits: list[Visit]
     weights: dict[str, Tensor]
     """The stand-ins, by their parameters' names."""
@@ -70,67 +73,34 @@ class Trace:
         return {self.names[it] for it in nn.Module.parameters(module) if it in self.names}
 
 
-def trace(model: nn.Module, call: Call, stand_in: StandIn | None = None) -> Trace:
+def trace(model: nn.Module, call: Call, overrides: Overrides | None = None) -> Trace:
     """Trace as little of the input as the model accepts, in float32 if that fits and works."""
     parameters = [it for it in model.parameters() if it.is_floating_point()]
     is_half = any(it.element_size() < 4 for it in parameters)
     fits = sum(it.numel() for it in parameters) <= UPCAST_PARAMETERS
     call = replace(call, kwargs={name: it for name, it in call.kwargs.items() if name != "past_key_values"})
-    attempts = [(it, upcast) for upcast in ([True, False] if is_half and fits else [False]) for it in _shortened(call)]
+    calls = stand_ins.short_calls(model, call)
+    attempts = [(it, upcast) for upcast in ([True, False] if is_half and fits else [False]) for it in calls]
     for attempt, upcast in attempts[:-1]:
         try:
-            return _trace(model, attempt, upcast, stand_in or generic)
+            return _trace(model, attempt, upcast, overrides or {})
         except Exception:  # a fixed input size, or a half-only kernel; the last attempt shows any true fault
             continue
-    return _trace(model, *attempts[-1], stand_in or generic)
+    return _trace(model, *attempts[-1], overrides or {})
 
 
-def generic(name: str, weight: Tensor) -> Tensor:
-    """Gains are jittered; queries, biases and zero matrices are drawn anew; other matrices stay as they are."""
-    is_vector = weight.numel() == max(weight.shape, default=1)
-    weight = weight if weight.isfinite().all() else torch.zeros_like(weight)  # a diverged model has a wiring too
-    if not is_vector and weight.any():
-        return weight
-    generator = torch.Generator().manual_seed(int.from_bytes(name.encode()) % (2**61 - 1))
-    jitter, sign = torch.rand(2, *weight.shape, generator=generator).to(weight.device, weight.dtype)
-    if is_vector and weight.numel() and weight.min() > 0.01:
-        return weight * (0.7 + 0.6 * jitter)
-    width = weight.numel() if is_vector else weight.shape[-1]
-    size = max(width, 4) ** -0.5
-    return (0.5 + jitter) * (sign - 0.5).sign() * (max(size, 0.05) if is_vector else size)
-
-
-def _shortened(call: Call) -> list[Call]:
-    """A few tokens of a few sequences, then whole sequences, then the call itself."""
-    batch, ids = call.batch, call.ids
-    real = torch.ones_like(ids, dtype=torch.bool) if call.mask is None and ids is not None else call.mask
-    order = torch.arange(batch) if real is None else real.sum(dim=1).argsort(descending=True, stable=True).cpu()
-    # Batch and length must differ, or [pos, batch, d] could not be told from [batch, pos, d].
-    rows = order[: 1 if call.main.shape[1:2] == (SHORT_BATCH,) else SHORT_BATCH]
-    few = call.map(lambda it: it[rows.to(it.device)] if it.ndim and len(it) == batch > 1 else it)
-    if ids is None or real is None or real.shape != ids.shape or ids.shape[1] <= SHORT_LENGTH:
-        return [few, call]
-    columns = real[rows.to(real.device)].byte().argsort(dim=1, descending=True, stable=True)[:, :SHORT_LENGTH]
-    grid = (len(rows), ids.shape[1])
-
-    def cut(tensor: Tensor) -> Tensor:
-        if tensor.shape[-2:] == grid == tensor.shape:
-            return tensor.gather(1, columns.to(tensor.device))
-        return tensor[..., :SHORT_LENGTH] if tensor.shape in (grid[1:], (1, grid[1])) else tensor
-
-    return [few.map(cut), few, call]
-
-
-def _trace(model: nn.Module, call: Call, upcast: bool, stand_in: StandIn) -> Trace:
+def _trace(model: nn.Module, call: Call, upcast: bool, overrides: Overrides) -> Trace:
     def widen(tensor: Tensor) -> Tensor:
         tensor = sharding.whole(tensor)
         return tensor.float() if upcast and tensor.is_floating_point() and tensor.element_size() < 4 else tensor
 
     sightings: list[Sighting] = []
+    results: list[Sighting] = []
     visits: list[Visit] = []
     open_visits: list[Visit] = []
     counts: Counter[str] = Counter()
     clock = iter(range(2**62))
+    last_hook: tuple[Visit, Side] = (Visit("", model, 0, -1, 2**62), "input")
 
     def note(visit: Visit, side: Side, value: Any) -> None:
         floats = [(key, it) for key, it in tensors(value) if it.is_floating_point()]
@@ -141,34 +111,50 @@ def _trace(model: nn.Module, call: Call, upcast: bool, stand_in: StandIn) -> Tra
                 sightings.append(sighting)
                 visit.sightings.append(sighting)
 
+    def note_operation(number: int, tensor: Tensor) -> None:
+        if tensor.grad_fn is not None and len(results) < MAX_OPERATIONS:
+            copy = tensor.detach().clone()
+            results.append(Sighting(*last_hook, (), (), next(clock), edge_of(tensor), copy, number))
+
+    def hook(visit: Visit, side: Side, value: Any) -> None:
+        nonlocal last_hook
+        operations.count = None
+        note(visit, side, value)
+        last_hook, operations.count = (visit, side), 0
+
     def enter(path: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         visit = Visit(path, module, counts[path], next(clock))
         counts[path] += 1
         visits.append(visit)
         open_visits.append(visit)
-        note(visit, "input", arguments(args, kwargs))
+        hook(visit, "input", arguments(args, kwargs))
 
     def leave(_module: nn.Module, _args: tuple, output: Any) -> None:
         visit = open_visits.pop()
-        note(visit, "output", output)
+        hook(visit, "output", output)
         visit.end = next(clock)
 
-    with borrowed(model), attributes_kept(model), _exact_products(call.main.device), ExitStack() as hooks:
+    operations = Operations(note_operation)
+    with borrowed(model), attributes_kept(model), _exact_products(call.main.device), ExitStack() as stack:
+        # If the caller is inside an activation checkpoint, what we save must not go into it.
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda it: it))
         sharding.remove_hooks(model)
+        table = stand_ins.embedding_table(model)
+        names = {it: name for name, it in model.named_parameters() if it.is_floating_point()}
         weights = {
-            name: stand_in(name, widen(it)).requires_grad_()
-            for name, it in model.named_parameters()
-            if it.is_floating_point()
+            name: overrides.get(name, partial(stand_ins.generic, name, is_embedding=it is table))(widen(it))
+            for it, name in names.items()
         }
+        weights = {name: it.requires_grad_() for name, it in weights.items()}
         buffers = {name: widen(it).clone() for name, it in model.named_buffers()}
         for path, module in model.named_modules():
             if path and not isinstance(module, torch.jit.ScriptModule):
-                hooks.enter_context(module.register_forward_pre_hook(partial(enter, path), with_kwargs=True))
-                hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+                stack.enter_context(module.register_forward_pre_hook(partial(enter, path), with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(leave, always_call=True))
         run = call.map(lambda it: widen(it).clone().requires_grad_(it.is_floating_point() and it is call.main))
-        output = torch.func.functional_call(model, weights | buffers, run.args, dict(run.kwargs))
-    names = {it: name for name, it in model.named_parameters() if name in weights}
-    return Trace(call, sightings, visits, weights, edge_of(_main_output(output)), names)
+        with operations:
+            output = torch.func.functional_call(model, weights | buffers, run.args, dict(run.kwargs))
+    return Trace(call, sightings, results, visits, weights, edge_of(_main_output(output)), names)
 
 
 def _main_output(output: Any) -> Tensor | None:

@@ -1,9 +1,9 @@
 """Whether a traced model weighs blocks by a softmax: which blocks, with which queries, and over what values."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import combinations, pairwise
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ QUERY_MARGIN = 0.03  # allows for another eps in the key norm; a wrong product m
 @dataclass(frozen=True)
 class Query:
     parameters: tuple[str, ...]
+    """Empty if a wiring cannot name them."""
     scale: float
     miss: float
     """The relative error of the logits that it predicts."""
@@ -43,6 +44,8 @@ class Mixes:
     def __init__(self, scene: Scene, structure: Structure) -> None:
         self.scene, self.structure = scene, structure
         self.reads = structure.reads
+        self.in_doubt = False
+        """Set by `find_softmax` if the rows may be a softmax, and norms hide whether they are."""
         self.slack = 10 * scene.tolerance if scene.tolerance < 1e-3 else scene.tolerance
         self._sources = [scene.values(it) for it in structure.sources]
         self.n_seen = [max(1, sum(it.time <= read.sighting.time for it in structure.sources)) for read in self.reads]
@@ -109,8 +112,8 @@ class Mixes:
                 for index, read in enumerate(self.reads)
             ]
             # Any positive row behind a norm can be scaled to a sum of 1, and a Highway's rows have that sum too.
-            in_doubt = all(self.reads[index].view.normed for index in good) or self._is_recurrence(good)
-            if any(queries) or not in_doubt:
+            self.in_doubt = all(self.reads[index].view.normed for index in good)
+            if any(queries) or not (self.in_doubt or self._is_recurrence(good)):
                 for index in good:
                     holds[index] = queries[index] is not None or not self.reads[index].view.normed
                 miss = sum(it.miss if it else QUERY_MARGIN for it in queries)
@@ -161,6 +164,8 @@ class Mixes:
         """The product of parameters that gives these weights, apart from any fixed bias per block."""
         n_seen = self.n_seen[self.reads.index(read)]
         keys = sums[:, [span.stop - 1 for span in spans(blocks[:n_seen])]]
+        read_blocks = np.flatnonzero(alpha.differs(0.0, self.slack / 100)).tolist()
+        keys, alpha = keys[:, read_blocks], alpha[read_blocks]
         tokens = (alpha.value > 30 * alpha.error).all(axis=1)
         if tokens.sum() < 3 or not self.varies(alpha):
             return None
@@ -171,30 +176,39 @@ class Mixes:
 
         keys, observed = keys[tokens], centred(np.log(alpha.value[tokens]))
         keys = keys / np.sqrt((keys**2).mean(axis=-1, keepdims=True) + 1e-6)
-        for names, vector in self._products(read):
-            for scale in (1.0, self.scene.width**-0.5):
-                miss = np.linalg.norm(centred(scale * keys @ vector) - observed) / np.linalg.norm(observed)
-                if miss < QUERY_MARGIN:
-                    return Query(names, scale, float(miss))
-        return None
+        names, vectors = self._products(read)
+        if not names:
+            return None
+        predicted = np.stack([centred(it).ravel() for it in np.moveaxis(keys @ vectors.T, -1, 0)])
+        scales = predicted @ observed.ravel() / (predicted**2).sum(axis=1)
+        misses = np.linalg.norm(scales[:, None] * predicted - observed.ravel(), axis=1) / np.linalg.norm(observed)
+        best = int(np.nan_to_num(misses, nan=np.inf).argmin())
+        if not misses[best] < QUERY_MARGIN:
+            return None
+        scale = next((it for it in (1.0, self.scene.width**-0.5) if abs(scales[best] / it - 1) < QUERY_MARGIN), None)
+        return Query(names[best], scale or float(f"{scales[best]:.3g}"), float(misses[best]))
 
-    def _products(self, read: Read) -> Iterator[tuple[tuple[str, ...], np.ndarray]]:
-        vectors: dict[str, np.ndarray] = {}
-        rows: dict[str, np.ndarray] = {}
+    def _products(self, read: Read) -> tuple[list[tuple[str, ...]], np.ndarray]:
+        """Each vector among the reader's parameters, alone and times each gain.
+
+        A column of a matrix, or a gain of 1 + w, can prove a softmax but has no name in a wiring.
+        """
+        width = self.scene.width
+        parts: list[tuple[str | None, np.ndarray]] = []
+        gains: list[tuple[str | None, np.ndarray]] = []
         for name in [*self.mixer_parameters(read)[:MAX_QUERY_PARTS], *filter(None, [read.view.gain])]:
             weight = self.scene.trace.weights[name].detach().cpu().double().numpy()
-            if weight.size == self.scene.width:
-                vectors[name] = weight.ravel()
-            elif weight.shape[1:] == (self.scene.width,) and len(weight) != self.scene.width:
-                rows |= {f"{name}[{index}]": row for index, row in enumerate(weight)}
-        parts = vectors | rows
-        choices = [
-            *combinations(vectors, 2),
-            *((row, gain) for row in rows for gain in vectors),
-            *((it,) for it in parts),
-        ]
-        for names in choices:
-            yield names, np.prod([parts[name] for name in names], axis=0)
+            if weight.size == width:
+                parts += [(name, weight.ravel())]
+                gains += [(name, weight.ravel()), (None, 1 + weight.ravel())]
+            elif weight.shape[-1:] == (width,) and weight.size != width**2:
+                parts += [(f"{name}[{index}]", row) for index, row in enumerate(weight.reshape(-1, width))]
+            elif weight.ndim == 2 and len(weight) == width != weight.shape[1]:
+                parts += [(None, column) for column in weight.T]
+        choices = [[it] for it in parts] + [[it, gain] for it in parts for gain in gains if it[1] is not gain[1]]
+        names = [tuple(sorted(name for name, _ in it if name)) for it in choices]
+        names = [named if len(named) == len(it) else () for named, it in zip(names, choices, strict=True)]
+        return names, np.array([np.prod([vector for _, vector in it], axis=0) for it in choices])
 
     def zeroes_the_past(self) -> list[int]:
         """Readers that take nothing from the embedding: the sign of sources hooked after their residual add."""

@@ -1,4 +1,4 @@
-"""Work that runs in order, at once or on a background thread, and reports back to the training thread."""
+"""Work that runs in order on a thread of its own, and reports back to the training thread."""
 
 import concurrent.futures.thread  # noqa: F401  (see at_exit)
 import os
@@ -21,20 +21,23 @@ def at_exit(action: Callable[[], None]) -> Callable[[], None]:
 
 
 class Jobs:
-    """With a full queue, `submit` waits: memory stays bounded, and nothing is dropped."""
+    """Jobs always run on a thread, so that Ctrl-C cannot cut a write short.
+
+    Unless they are in the `background`, `submit` waits for each. With a full queue it waits too: memory stays
+    bounded, and nothing is dropped.
+    """
 
     def __init__(self, background: bool) -> None:
+        self._background = background
         self._replies: deque[Callable[[], None]] = deque()
         self._queue: queue.Queue[Callable[[], None] | None] = queue.Queue(MAX_QUEUED)
-        self._thread = threading.Thread(target=self._work, name="attnres-lens", daemon=True) if background else None
-        if self._thread:
-            self._thread.start()
+        self._thread = threading.Thread(target=self._work, name="attnres-lens", daemon=True)
+        self._thread.start()
 
     def submit(self, job: Callable[[], None]) -> None:
-        if self._thread:
-            self._queue.put(job)
-        else:
-            self._run(job)
+        self._queue.put(job)
+        if not self._background:
+            self._queue.join()
 
     def reply(self, action: Callable[[], None]) -> None:
         """From a job: have the training thread do this, so that warnings and errors appear where they are handled."""
@@ -45,14 +48,14 @@ class Jobs:
             self._replies.popleft()()
 
     def drain(self) -> None:
-        if self._thread:
-            self._queue.put(None)
-            self._thread.join()
-            self._thread = None
+        self._queue.put(None)
+        self._thread.join()
 
     def _work(self) -> None:
         while (job := self._queue.get()) is not None:
             self._run(job)
+            del job  # it holds a step's tensors
+            self._queue.task_done()
 
     def _run(self, job: Callable[[], None]) -> None:
         try:

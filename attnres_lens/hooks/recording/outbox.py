@@ -15,19 +15,25 @@ class Outbox:
 
     def __init__(self, writer: RunWriter, tell: Callable[[str, str], None]) -> None:
         self.writer = writer
-        self.rewind_to: int | None = None
+        self._rewind_to: int | None = None
         self._tell = tell
         self._records: dict[int, xr.Dataset] = {}
         self._scalars: dict[int, dict[str, float]] = {}
         self._missing: list[int] = []
-        self._failed = False
+        self._failed = self._held = self._refused = False
+
+    def replace_from(self, step: int) -> None:
+        """Rewind the run, but not before the loop has something valid to put in its place."""
+        if self.writer.holds_from(step):
+            self._rewind_to, self._held = step, True
 
     def add_record(self, step: int, record: xr.Dataset) -> None:
         try:
             self.writer.require_fitting(step, record)
         except InputError:
-            self.rewind_to, self._scalars = None, {}  # a refused resume replaces nothing
+            self._refused = True
             raise
+        self._held = False
         self._records[step] = record
         if len(self._records) > MAX_WAITING:
             self.mark_missing(min(self._records))
@@ -42,17 +48,21 @@ class Outbox:
 
     def send(self) -> None:
         writer = self.writer
+        if self._held or self._refused:
+            return
         try:
             if self._failed:
                 writer.roll_back()
-            if self.rewind_to is not None:
-                if shelf := writer.rewind(self.rewind_to):
+            if self._rewind_to is not None:
+                if shelf := writer.rewind(self._rewind_to):
                     writer.attrs.setdefault("set_aside", []).append(shelf.relative_to(writer.path.parent).as_posix())
-                self.rewind_to = None
+                self._rewind_to = None
             for step, record in self._records.items():
                 if step > writer.last_step:  # a commit can succeed and still report an error
                     writer.append(step, record)
-            writer.log(self._scalars)
+            if late := writer.log(self._scalars):
+                left_out = f"{late[0]}: {self._scalars[late[0]]}"
+                self._tell("late", f"Scalars of a new step before the last stored one are left out (step {left_out}).")
             self._note_missing()
             writer.attrs["state"] = "running"
             writer.commit()
@@ -65,6 +75,11 @@ class Outbox:
             self._scalars.clear()
 
     def close(self, state: str | None) -> None:
+        self._held &= not self._scalars
+        if self._scalars or self._records:
+            self.send()
+        if self._held or self._refused:  # the run is as it was found
+            state = None
         lost = f"{len(self._records)} records and the scalars of {len(self._scalars)} steps"
         if self._failed:
             self._tell("lost", f"{self.writer.path} could not be written to the end: {lost} are missing from it.")

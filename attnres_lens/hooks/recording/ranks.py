@@ -49,6 +49,5 @@ def merge(readings: Sequence[Reading]) -> Reading:
     offsets = np.cumsum([0, *(it.n_sequences for it in readings)])
     sequences = [it.arrays["sample/token_sequence"] + offset for it, offset in zip(readings, offsets, strict=False)]
     arrays["sample/token_sequence"] = np.concatenate(sequences)
-    arrays["grad_scale"] = arrays["grad_scale"] * len(readings)
-    arrays["loss"] = np.mean([it.arrays.get("loss", np.nan) for it in readings])
+    arrays["n_ranks"] = len(readings)
     return replace(first, arrays=arrays, masked=any(it.masked for it in readings), n_sequences=int(offsets[-1]))

@@ -94,8 +94,6 @@ class Recorder:
         self._first_step: int | None = None
         self._last_step, self._last_record, self._consecutive = -1, -1, True
         self._scalars: dict[int, dict[str, Any]] = {}
-        self._logged: set[int] = set()
-        self._last_logged = -1
         self._names: dict[str, str] = {}
         self._told: set[str] = set()
         self._flushed = time.monotonic()
@@ -139,7 +137,11 @@ class Recorder:
         """
         step = self._admit(step)
         due = force or step % self._every == 0
-        if self._inside or (due and step <= self._last_record):
+        if self._first_step is None:
+            self._first_step = step
+            if self._scribe is not None:
+                self._jobs.submit(partial(self._scribe.begin, step))
+        if self._inside or step < self._first_step or (due and step <= self._last_record):
             raise InputError(
                 f"Step {step} cannot be recorded after step {self._last_record}. Enter rec.step once per optimizer "
                 "step, around all its micro-batches; to go back to an earlier step, make a Recorder with resume=True."
@@ -158,14 +160,12 @@ class Recorder:
             self._inside = False
         part = finish()
         clock = Clock(step, self._first_step or 0, self._consecutive, tokens_seen)
-        self._jobs.submit(partial(self._write, clock, part, to_host(part.arrays), self._take_scalars()))
+        self._jobs.submit(partial(self._write, clock, part.leave_device(), self._take_scalars()))
         self._jobs.deliver()
 
     def log(self, step: int, /, **scalars: Any) -> None:
         """Store numbers or one-value tensors under a step, without waiting for the device. Only rank 0's are kept."""
         step = self._admit(step)
-        if step < self._last_logged and step not in self._logged:
-            raise InputError(f"Cannot log the new step {step} after step {self._last_logged}: steps must ascend.")
         values: dict[str, Tensor | float] = {}
         for name, value in scalars.items():
             if (other := self._names.setdefault(scalar_key(name), name)) != name:
@@ -177,16 +177,17 @@ class Recorder:
                 values[name] = float(value)
             else:
                 raise InputError(f"rec.log takes single numbers, but {name} is {value!r:.80}.")
-        self._logged.add(step)
-        self._last_logged = max(self._last_logged, step)
         if self._scribe is not None:
             self._scalars.setdefault(step, {}).update(values)
             if time.monotonic() - self._flushed > FLUSH_SECONDS:
+                # The newest step waits, so that the one before it can still be logged.
+                newest = self._scalars.pop(last := max(self._scalars))
                 self.flush()
+                self._scalars[last] = newest
 
     def flush(self) -> None:
         """Send the scalars logged so far on their way to the run. It also happens with each record, and every 5 s."""
-        self._jobs.submit(partial(self._send, self._take_scalars()))
+        self._jobs.submit(partial(self._send, self._take_scalars(), self._first_step is not None))
         self._jobs.deliver()
 
     def close(self) -> None:
@@ -206,19 +207,16 @@ class Recorder:
     def _admit(self, step: int) -> int:
         if self._closed:
             raise InputError("This recorder is closed. To go on with its run, make a Recorder with resume=True.")
-        require_count("The step", step, least=self._first_step or 0)
-        if self._first_step is None:
-            self._first_step = int(step)
-            if self._scribe is not None:
-                self._jobs.submit(partial(self._scribe.begin, int(step)))
+        require_count("The step", step, least=0)
         self._jobs.deliver()
         return int(step)
 
     def _watch(self, hooks: ExitStack, mask: Tensor | Sequence[Tensor] | None, is_first: bool) -> Callable[[], Part]:
         """Set the hooks of a due step. The returned function collects what they saw."""
         model, probed = self._model, self._probe is not None
-        scale = 1.0 if self._scaler is None else self._scaler.scale(torch.ones((), device=self._device))
-        passes = Passes(model, mask, None if probed else self._make_meter)
+        is_scaled = self._scaler is not None and self._scaler.is_enabled()
+        scale = self._scaler.scale(torch.ones((), device=self._device)) if is_scaled else None
+        passes = Passes(model, mask, None if probed else partial(self._make_meter, scale))
         gradients = Gradients(model, lambda: self._wiring, scale)
 
         def attempt(measure: Callable[[], Reading | None]) -> Part:
@@ -227,7 +225,7 @@ class Recorder:
             except Exception as fault:
                 if is_first and isinstance(fault, LensError):
                     raise
-                return Part(fault=f"{type(fault).__name__}: {fault}")
+                return Part.failed(fault)
 
         # The probe comes first: between micro-batches, FSDP2 may hold gradients that are not yet reduced.
         probe = attempt(self._read_probe) if probed else None
@@ -238,13 +236,13 @@ class Recorder:
         hooks.enter_context(gradients.watched())
 
         def finish() -> Part:
-            part = probe or attempt(partial(self._read_passes, passes, gradients, scale))
+            part = probe or attempt(partial(self._read_passes, passes, gradients))
             training: dict[str, Any] = {
                 it: gradients.found[it] for it in ("param_grad_norm", "overflow") if gradients.found
             }
-            if self._scaler is None or not self._scaler.is_enabled():
+            if not is_scaled:
                 training.pop("overflow", None)
-            if passes.n_real:
+            if passes.n_real and not passes.fault:
                 training |= {"n_real": sum(passes.n_real), "n_slots": passes.n_slots}
             return Part(part.reading, training, part.fault)
 
@@ -254,8 +252,8 @@ class Recorder:
         self._wiring = self._wiring or resolve(self._model, call, self._declared)
         return self._wiring
 
-    def _make_meter(self, call: Call) -> Meter:
-        return Meter(self._model, self._resolve(call), self._options)
+    def _make_meter(self, scale: parameters.Scale, call: Call) -> Meter:
+        return Meter(self._model, self._resolve(call), self._options, scale)
 
     def _read_probe(self) -> Reading | None:
         assert self._probe is not None
@@ -267,7 +265,7 @@ class Recorder:
         reading = run_probe(self._model, batch, wiring, self._options)
         return reading if self._ranks.writes else None
 
-    def _read_passes(self, passes: Passes, gradients: Gradients, scale: float | Tensor) -> Reading:
+    def _read_passes(self, passes: Passes, gradients: Gradients) -> Reading:
         if fault := passes.fault or gradients.fault or (passes.meter and passes.meter.fault):
             raise fault
         if passes.meter is None or not passes.meter.passes:
@@ -276,10 +274,7 @@ class Recorder:
                 "given, as model(...) and not model.forward(...), or record with probe=."
             )
         found = gradients.found or parameters.gradients(self._model, passes.meter.wiring, lambda _: None)
-        # With several micro-batches, only the loop knows how their losses are weighed.
-        if len(passes.losses) == 1 and passes.losses[0] is not None:
-            found = found | {"loss": parameters.wide(passes.losses[0]).reshape(())}
-        return with_arrays(passes.meter.read(), grad_scale=scale, **found)
+        return with_arrays(passes.meter.read(), **found)
 
     def _take_scalars(self) -> Callable[[], Mapping[int, Mapping[str, float]]]:
         scalars, self._scalars, self._flushed = self._scalars, {}, time.monotonic()
@@ -291,18 +286,20 @@ class Recorder:
 
         return wait
 
-    def _write(self, clock: Clock, part: Part, arrival: Callable[[], Mapping[str, Any]], scalars: Callable) -> None:
-        parts = self._ranks.gather(part.on_host(arrival()))
+    def _write(self, clock: Clock, arrival: Callable[[], Part], scalars: Callable) -> None:
+        parts = self._ranks.gather(arrival())
         if self._scribe is not None:
             record = self._scribe.record(clock, parts)
             self._send(scalars)
             if record is not None and self._on_record is not None:
                 self._jobs.reply(partial(self._on_record, clock.step, headline(record)))
 
-    def _send(self, scalars: Callable[[], Mapping[int, Mapping[str, float]]]) -> None:
+    def _send(self, scalars: Callable[[], Mapping[int, Mapping[str, float]]], begun: bool = True) -> None:
+        """Before the loop's first step, a resumed run does not know yet which of its rows will be replaced."""
         if self._scribe is not None:
             self._scribe.outbox.add_scalars(scalars())
-            self._scribe.outbox.send()
+            if begun or not self._scribe.outbox.writer.resumed:
+                self._scribe.outbox.send()
 
     def _tell(self, topic: str, message: str) -> None:
         """Warn once of each kind of trouble."""
@@ -315,11 +312,9 @@ class Recorder:
             return
         self._closed = True
         self._forget()
-        try:
-            if self._first_step is not None:
-                self._jobs.submit(partial(self._send, self._take_scalars()))
-            self._jobs.drain()
-        finally:
-            if self._scribe is not None:
-                self._scribe.outbox.close(state)
+        if self._scribe is not None:
+            outbox, scalars = self._scribe.outbox, self._take_scalars()
+            self._jobs.submit(lambda: outbox.add_scalars(scalars()))
+            self._jobs.submit(partial(outbox.close, state))
+        self._jobs.drain()
         self._jobs.deliver()

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from attnres_lens.hooks.recording.outbox import Outbox
 from attnres_lens.hooks.recording.ranks import merge
 from attnres_lens.hooks.recording.tally import Tally
 from attnres_lens.hooks.summary import complaints, summarise
+from attnres_lens.hooks.transfer import to_host
 from attnres_lens.hooks.wiring import Wiring
 from attnres_lens.store import RunWriter, open_run
 
@@ -28,15 +30,28 @@ class Part:
     """Of the training batch: gradient norms, and counts of tokens."""
     fault: str | None = None
 
-    def on_host(self, arrays: Mapping[str, np.ndarray]) -> "Part":
-        training = {name: arrays[f"training:{name}"] for name in self.training or {}}
-        reading = self.reading and replace(self.reading, arrays={name: arrays[name] for name in self.reading.arrays})
-        return Part(reading, training, self.fault)
+    @classmethod
+    def failed(cls, fault: Exception) -> "Part":
+        return cls(fault=f"{type(fault).__name__}: {fault}")
 
-    @property
-    def arrays(self) -> dict[str, Any]:
+    def leave_device(self) -> Callable[[], "Part"]:
+        """Start the copy to the host. The returned function waits for it, and never raises: other ranks wait for us."""
         training = {f"training:{name}": it for name, it in (self.training or {}).items()}
-        return training | (self.reading.arrays if self.reading else {})
+        try:
+            arrival = to_host(training | (self.reading.arrays if self.reading else {}))
+        except RuntimeError as fault:
+            return partial(Part.failed, fault)
+        reading, fault_text = self.reading and replace(self.reading, arrays={}), self.fault
+
+        def wait() -> Part:
+            try:
+                arrays = arrival()
+            except RuntimeError as error:
+                return Part.failed(error)
+            on_host = {name.removeprefix("training:"): arrays.pop(name) for name in training}
+            return Part(reading and replace(reading, arrays=arrays), on_host, fault_text)
+
+        return wait
 
 
 @dataclass(frozen=True)
@@ -86,14 +101,18 @@ class Scribe:
                 f"Cannot resume {path} with another model: its block size is {old_size}, and this one's is "
                 f"{wiring.block_size}."
             )
-        if stored["data"].get("digest") != attrs["data"].get("digest"):
-            self._tell("probe", f"{path} was recorded on other data (another probe), so its curves will jump here.")
+        changed = [it for it in ("tokens", "seed", "grads") if stored["measurement"][it] != attrs["measurement"][it]]
+        changed += ["probe"] if stored["data"].get("digest") != attrs["data"].get("digest") else []
+        if changed:
+            self._tell(
+                "changed", f"{path} was recorded with another {', '.join(changed)}, so its curves may jump here."
+            )
 
     def begin(self, step: int) -> None:
         """The loop's first step. In a resumed run, it replaces that step and all later ones."""
         if not self.outbox.writer.resumed:
             return
-        self.outbox.rewind_to = step
+        self.outbox.replace_from(step)
         depth = open_run(self.outbox.writer.path).children.get("depth")
         if depth is not None and (count := int(np.searchsorted(depth["step"], step))):
             last = depth.to_dataset()[["tokens_seen", "n_tokens"]].isel(step=count - 1)
@@ -108,7 +127,7 @@ class Scribe:
             try:
                 record = self._summarise(clock, parts)
             except Exception as error:
-                fault = f"{type(error).__name__}: {error}"
+                fault = Part.failed(error).fault or ""
             else:
                 self.outbox.add_record(clock.step, record)
                 return record

@@ -1,5 +1,6 @@
 """Watching one step of somebody else's training loop."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -29,12 +30,12 @@ class Passes:
         self.fault: Exception | None = None
         self.n_real: list[Tensor | int] = []
         self.n_slots = 0
-        self.losses: list[Tensor | None] = []
         self._make_meter = make_meter
         self._masks = [mask] if isinstance(mask, Tensor) else None if mask is None else list(mask)
         self._was_training = model.training
         self._depth = 0
-        self._counts = False
+        self._counts = self._seen_forward = False
+        self._thread = threading.get_ident()
 
     @contextmanager
     def watched(self) -> Iterator[None]:
@@ -45,14 +46,23 @@ class Passes:
             self._hooks.enter_context(self.model.register_forward_hook(Hook(self._after), always_call=True))
             yield
 
-    def _before(self, _model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        self._depth += 1
+    def _before(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        if getattr(model, "_is_replica", False) or (self._depth and self._thread != threading.get_ident()):
+            self.fault = InputError(
+                "The model runs on several threads at once, as under nn.DataParallel, whose passes cannot be told "
+                "apart. Use torchrun and DDP, or record with probe=."
+            )
+        self._depth, self._thread = self._depth + 1, threading.get_ident()
         if self._depth > 1:  # our own trace
             return
         is_evaluation = not torch.is_grad_enabled() or (self._was_training and not self.model.training)
-        self._counts = not is_evaluation and self.fault is None
+        # A checkpoint around the whole model calls it again in backward. With the reentrant kind, that is the
+        # only call with gradients.
+        in_backward = torch._C._current_graph_task_id() != -1
+        self._counts = not (is_evaluation or (in_backward and self._seen_forward) or self.fault)
         if not self._counts:
             return
+        self._seen_forward |= not in_backward
         try:
             call = Call.of(self.model, args, kwargs)
             call = call if self._masks is None else replace(call, mask=self._next_mask(call.batch))
@@ -71,9 +81,9 @@ class Passes:
     def _after(self, _model: nn.Module, _args: tuple, output: Any) -> None:
         self._depth -= 1
         if not self._depth and self._counts and self.meter is not None:
+            if output is None:
+                self.fault = self.fault or RuntimeError("A forward pass of the step failed.")
             self.meter.end()
-            loss = getattr(output, "loss", None)
-            self.losses.append(loss.detach() if isinstance(loss, Tensor) and loss.numel() == 1 else None)
 
     def _next_mask(self, batch: int) -> Tensor:
         """A mask for the whole step is used up row by row, in the order of the micro-batches."""
@@ -91,7 +101,7 @@ class Passes:
 class Gradients:
     """Reads `.grad` as each backward pass ends, so that nothing the loop then does (unscale, clip, zero) is seen."""
 
-    def __init__(self, model: nn.Module, wiring: Callable[[], Wiring | None], scale: float | Tensor) -> None:
+    def __init__(self, model: nn.Module, wiring: Callable[[], Wiring | None], scale: parameters.Scale) -> None:
         self.model = model
         self.found: dict[str, Tensor] = {}
         self.fault: Exception | None = None
@@ -105,6 +115,8 @@ class Gradients:
                 if parameter.requires_grad:
                     hooks.enter_context(parameter.register_post_accumulate_grad_hook(self._accumulated))
             yield
+        if self._queued:
+            self.found, self.fault = {}, RuntimeError("A backward pass of the step failed.")
 
     def _accumulated(self, _parameter: Tensor) -> None:
         if not self._queued:
