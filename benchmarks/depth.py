@@ -38,7 +38,9 @@ def main(sublayers: int = 256) -> None:
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         (own, plain, _), (peak, seconds, found) = pool.map(run, (False, True), [sublayers] * 2)
     print(f"{hardware(torch.device('cpu'))}; {sublayers} sublayers, d = 512, 256 tokens\n{found}")
-    print(f"peak memory {(peak - own) / 1e9:.2f} GB beyond the {own / 1e9:.2f} GB of a plain forward and backward pass")
+    print(
+        f"peak memory {(peak - own) / 1e9:+.2f} GB beyond the {own / 1e9:.2f} GB of a plain forward and backward pass"
+    )
     print(f"{seconds:.0f} s with discovery, {seconds / plain:.1f}× that pass")
 
 

@@ -93,10 +93,12 @@ def gradients(model: nn.Module, wiring: Wiring, grad_of: GradOf, scale: Scale = 
 
 def _square(scale: Scale, grad: Tensor) -> Tensor:
     grad = grad.coalesce().values() if grad.is_sparse else torch.atleast_1d(grad)
-    grad = unscaled(grad, scale)
-    # Row by row: one float32 sum over millions of squares drifts in the third digit.
-    rows = torch.linalg.vector_norm(grad, dim=-1, dtype=torch.promote_types(grad.dtype, torch.float32))
-    return rows.square().sum()
+    return row_norms(unscaled(grad, scale)).square().sum()
+
+
+def row_norms(grad: Tensor) -> Tensor:
+    """They have the norm of the whole, which one float32 sum over millions of squares would miss in the third digit."""
+    return torch.linalg.vector_norm(grad, dim=-1, dtype=torch.promote_types(grad.dtype, torch.float32))
 
 
 def _queries(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,7 +36,8 @@ def _probe(model: nn.Module, batch: Batch, wiring: Wiring, options: Options, sca
     factor = None if scale == 1 else scale
     meter, call = Meter(model, wiring, options, factor), batch.call
     groups = parameters.by_source(model, wiring)
-    wanted = [*(it for group in groups for it in group), *parameters.query_parameters(model, wiring)]
+    queries = set(parameters.query_parameters(model, wiring))
+    wanted = [*(it for group in groups for it in group), *queries]
     wanted = [it for it in dict.fromkeys(wanted) if it.requires_grad]
     sharded = sharding.is_sharded(model)
     grads: dict[Tensor, Tensor | None] = {}
@@ -54,10 +56,8 @@ def _probe(model: nn.Module, batch: Batch, wiring: Wiring, options: Options, sca
             (loss * scale).backward()
             grads = {it: it.grad for it in model.parameters()}
         elif options.grads and loss is not None and meter.fault is None:
-            targets = [*wanted, *([embedding] if embedding is not None and embedding.requires_grad else [])]
-            grads = dict(zip(wanted, torch.autograd.grad(loss * scale, targets, allow_unused=True), strict=False))
+            grads = _gradients(loss * scale, wanted, queries, embedding)
     found = parameters.gradients(model, wiring, grads.get, factor)
-    grads.clear()  # as large as the model: they make room for the solver
     if loss is not None:
         found["loss"] = parameters.wide(loss.detach())
     reading = meter.read()
@@ -65,6 +65,27 @@ def _probe(model: nn.Module, batch: Batch, wiring: Wiring, options: Options, sca
         found["overflow"].device
     )
     return with_arrays(reading, **found)
+
+
+def _gradients(
+    loss: Tensor, wanted: list[nn.Parameter], whole: set[nn.Parameter], embedding: Tensor | None
+) -> dict[Tensor, Tensor | None]:
+    """A matrix's gradient is cut to its row norms as it arrives, so that no second copy of the model is ever held."""
+    rows: dict[Tensor, Tensor | None] = {}
+
+    def reduce(parameter: Tensor, grad: Tensor | None) -> Tensor | None:
+        if grad is None or grad.is_sparse:
+            return None
+        rows[parameter] = parameters.row_norms(grad)
+        return grad.new_zeros(()).expand_as(grad)
+
+    with ExitStack() as hooks:
+        for parameter in wanted:
+            if parameter.ndim > 1 and parameter not in whole:
+                hooks.enter_context(parameter.register_hook(partial(reduce, parameter)))
+        targets = [*wanted, *([embedding] if embedding is not None and embedding.requires_grad else [])]
+        grads = torch.autograd.grad(loss, targets, allow_unused=True)
+    return dict(zip(targets, grads[: len(wanted)], strict=False)) | rows
 
 
 def _loss(output: Any, batch: Batch, options: Options) -> Tensor | None:

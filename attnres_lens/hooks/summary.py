@@ -143,7 +143,7 @@ def _row(reading: Reading, sample: Mapping[str, np.ndarray], index: int) -> dict
     result = {
         "mixing": across(mean),
         "mixing_std": across(spread),
-        "mixing_error": across(_over_known(row.error, np.nanmedian)),
+        "mixing_error": across(_over_known(row.error, median=True)),
         "status": across(status.astype(np.int8), blank=Status.NOT_VISIBLE),
         "contribution": across(_over_known(contribution)),
         "unexplained": unexplained,
@@ -172,10 +172,13 @@ def _row(reading: Reading, sample: Mapping[str, np.ndarray], index: int) -> dict
     return result
 
 
-def _over_known(values: np.ndarray, statistic: Any = np.nanmean) -> np.ndarray:
-    """A statistic over the tokens that have a value; NaN where those are under half."""
-    enough = 2 * np.isfinite(values).sum(axis=0) >= len(values)
-    return np.where(enough, statistic(np.where(enough, values, 0), axis=0), np.nan)
+def _over_known(values: np.ndarray, median: bool = False) -> np.ndarray:
+    """The mean over the tokens that have a value; NaN where those are under half."""
+    known = np.isfinite(values)
+    if known.all():  # several times faster
+        return np.median(values, axis=0) if median else values.mean(axis=0)
+    enough = 2 * known.sum(axis=0) >= len(values)
+    return np.where(enough, (np.nanmedian if median else np.nanmean)(np.where(enough, values, 0), axis=0), np.nan)
 
 
 def _moments(weights: Weights) -> tuple[np.ndarray, np.ndarray]:
