@@ -8,7 +8,7 @@ import xarray as xr
 
 from attnres_lens import store
 
-POLL_SECONDS = 3
+POLL_SECONDS = 6  # each refresh takes a second or two of a core that the training may need
 
 Stamps = dict[str, tuple[Path, tuple[int, int] | None]]
 

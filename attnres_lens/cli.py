@@ -43,7 +43,7 @@ class Demo(Serving):
 
     folder: Positional[Path | None] = None
     """Where the runs go; by default $ATTNRES_LENS_RUNS, or runs."""
-    steps: int = 500
+    steps: int = 400
     """Optimizer steps for each model."""
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
