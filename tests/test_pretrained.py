@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import attnres_lens as al
-from attnres_lens.cli import DEFAULT_TEXT, main
+from attnres_lens.cli import main
+from attnres_lens.cli.measuring import DEFAULT_TEXT
 
 REFERENCE = json.loads((Path(__file__).parent / "data" / "gpt2.json").read_text())
 

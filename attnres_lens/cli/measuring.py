@@ -1,77 +1,25 @@
-"""The command line: parse, call, print. Torch is imported only by the commands that need it."""
+"""The commands that measure a model: `capture` and `audit`."""
 
-import io
 import json
 import re
-import signal
 import sys
-import traceback
-import warnings
 from collections.abc import Sequence
-from contextlib import nullcontext, redirect_stdout
-from dataclasses import dataclass, field
+from contextlib import redirect_stdout
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-import tyro
-from tyro.conf import OmitArgPrefixes, Positional, subcommand
+from tyro.conf import Positional
 
 from attnres_lens import launch
-from attnres_lens.errors import InputError, LensError, LensWarning
-from attnres_lens.models.config import ModelConfig
+from attnres_lens.errors import InputError
 from attnres_lens.text import read_text
-from attnres_lens.training.config import TrainConfig
 
 DEFAULT_TEXT = (
     "The river had been rising for three days when the ferry stopped running. People who worked in the town walked the "
     "four miles to the old stone bridge, and those who could stay at home did. On the fourth morning the rain ended."
 )
-FAILED_CHECK, BAD_INPUT, INTERRUPTED = 1, 2, 130
-
-
-@dataclass(frozen=True, kw_only=True)
-class Serving:
-    port: int | None = None
-    """By default the first free one from 8501."""
-    browser: bool = True
-    """Open the dashboard in a browser."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Demo(Serving):
-    """Train a standard, a Block and a Full AttnRes model side by side, and watch them."""
-
-    folder: Positional[Path | None] = None
-    """Where the runs go; by default $ATTNRES_LENS_RUNS, or runs."""
-    steps: int = 400
-    """Optimizer steps for each model."""
-    device: str = "auto"
-    """auto, cpu, cuda, cuda:N or mps."""
-    dashboard: bool = True
-    """Serve the dashboard until Ctrl-C. Without it, only train."""
-
-    def run(self) -> None:
-        folder = self.folder or launch.runs_folder()
-        with launch.dashboard(folder, self.port, self.browser) if self.dashboard else nullcontext() as server:
-            from attnres_lens.demo import train_demo
-            from attnres_lens.loading import choose_device
-
-            train_demo(folder, self.steps, choose_device(self.device), watched=self.dashboard)
-            if server is not None:
-                print("To add GPT-2, in another terminal: attnres-lens capture openai-community/gpt2")
-                launch.wait(server)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Dashboard(Serving):
-    """Show a folder's runs."""
-
-    folder: Positional[Path | None] = None
-    """By default $ATTNRES_LENS_RUNS, or runs."""
-
-    def run(self) -> None:
-        with launch.dashboard(self.folder or launch.runs_folder(), self.port, self.browser) as server:
-            launch.wait(server)
+FAILED_CHECK = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -197,67 +145,4 @@ class Audit(Measuring):
         return 0 if ok else FAILED_CHECK
 
 
-@dataclass(frozen=True, kw_only=True)
-class Train:
-    """Train one of our models on text, and record it. Also runs under torchrun."""
-
-    text: Positional[Path]
-    """A text file, or a folder of them."""
-    out: Path | None = None
-    """The run; by default named after the scheme, in the folder of runs. Checkpoints go beside it."""
-    device: str = "auto"
-    """auto, cpu, cuda, cuda:N or mps."""
-    resume: bool = False
-    """Go on from the run's latest checkpoint."""
-    model: OmitArgPrefixes[ModelConfig] = field(default_factory=ModelConfig)
-    training: OmitArgPrefixes[TrainConfig] = field(default_factory=TrainConfig)
-
-    def run(self) -> None:
-        from attnres_lens.loading import choose_device
-        from attnres_lens.training.data import Corpus
-        from attnres_lens.training.loop import Job, process_group, train
-        from attnres_lens.training.state import checkpoints_of
-
-        out = self.out or launch.runs_folder() / f"{self.model.residual}.zarr"
-        job = Job(out, Corpus.read(self.text), self.model, self.training)
-        with process_group(choose_device(self.device)) as device:
-            *_, loss = train(job, device, self.resume)
-        if loss is not None:
-            print(f"{out}: held-out loss {loss:.3f}. Checkpoints are in {checkpoints_of(out)}.")
-
-
-Command = (
-    Annotated[Demo, subcommand("demo")]
-    | Annotated[Capture, subcommand("capture")]
-    | Annotated[Train, subcommand("train")]
-    | Annotated[Dashboard, subcommand("dashboard")]
-    | Annotated[Audit, subcommand("audit")]
-)
-
-
-def main(args: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0, 1 for a failed audit, 2 for bad input."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack √ and …
-    handler = signal.signal(
-        signal.SIGTERM, signal.default_int_handler
-    )  # so that runs are closed and the server stopped
-    try:
-        with warnings.catch_warnings():
-            show = warnings.showwarning
-            warnings.showwarning = lambda message, kind, *rest: (
-                print(f"warning: {message}", file=sys.stderr) if kind is LensWarning else show(message, kind, *rest)
-            )
-            about = "See how a transformer mixes information across depth."
-            command = tyro.cli(Command, args=args, prog="attnres-lens", description=about)
-            return command.run() or 0
-    except (LensError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return BAD_INPUT
-    except Exception:  # in the user's model, perhaps; status 1 would pass for an audit's verdict
-        traceback.print_exc()
-        return BAD_INPUT
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    finally:
-        signal.signal(signal.SIGTERM, handler)
+COMMANDS = {"capture": Capture, "audit": Audit}

@@ -1,0 +1,3 @@
+"""The commands that read runs."""
+
+COMMANDS: dict[str, type] = {}
