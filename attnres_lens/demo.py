@@ -12,7 +12,8 @@ from attnres_lens.models.config import Residual
 from attnres_lens.store import is_run, open_run, require_free, set_aside
 from attnres_lens.training.config import TrainConfig
 from attnres_lens.training.data import Corpus
-from attnres_lens.training.loop import Job, train
+from attnres_lens.training.job import Job
+from attnres_lens.training.loop import train
 from attnres_lens.training.state import checkpoints_of
 
 SCHEMES: tuple[Residual, ...] = ("standard", "block", "full")

@@ -119,4 +119,4 @@ def test_a_folder_is_its_text_files_in_order_and_its_end_is_held_out(tmp_path):
         (tmp_path / "corpus" / name).write_bytes(content)
     with pytest.warns(al.LensWarning, match=r"c\.png"):
         corpus = Corpus.read(tmp_path / "corpus")
-    assert [it.tobytes() for it in corpus.split(3)] == [b"first\nse", b"cond"]
+    assert [it.read().tobytes() for it in corpus.split(3)] == [b"first\nse", b"cond"]

@@ -7,7 +7,7 @@ from tyro.conf import OmitArgPrefixes, Positional
 
 from attnres_lens import launch
 from attnres_lens.models.config import ModelConfig
-from attnres_lens.training.config import TrainConfig
+from attnres_lens.training.config import DataConfig, TrainConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,28 +15,77 @@ class Train:
     """Train one of our models on text, and record it. Also runs under torchrun."""
 
     text: Positional[Path]
-    """A text file, or a folder of them."""
+    """A text, JSON Lines, .bin or .npy file, or a folder of them."""
     out: Path | None = None
     """The run; by default named after the scheme, in the folder of runs. Checkpoints go beside it."""
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
     resume: bool = False
     """Go on from the run's latest checkpoint."""
+    data: OmitArgPrefixes[DataConfig] = field(default_factory=DataConfig)
     model: OmitArgPrefixes[ModelConfig] = field(default_factory=ModelConfig)
     training: OmitArgPrefixes[TrainConfig] = field(default_factory=TrainConfig)
 
     def run(self) -> None:
         from attnres_lens.loading import choose_device
         from attnres_lens.training.data import Corpus
-        from attnres_lens.training.loop import Job, process_group, train
+        from attnres_lens.training.job import Job, with_vocabulary
+        from attnres_lens.training.loop import process_group, train
         from attnres_lens.training.state import checkpoints_of
 
         out = self.out or launch.runs_folder() / f"{self.model.residual}.zarr"
-        job = Job(out, Corpus.read(self.text), self.model, self.training)
+        corpus = Corpus.read(self.text, self.data)
+        job = Job(out, corpus, with_vocabulary(self.model, corpus), self.training)
         with process_group(choose_device(self.device)) as device:
             *_, loss = train(job, device, self.resume)
         if loss is not None:
             print(f"{out}: held-out loss {loss:.3f}. Checkpoints are in {checkpoints_of(out)}.")
 
 
-COMMANDS = {"train": Train}
+@dataclass(frozen=True, kw_only=True)
+class Sweep:
+    """Train every arm of a study under every seed, and compare them. Run it again to go on after an interruption."""
+
+    study: Positional[str]
+    """A TOML file, or one of schemes, block-size, scaling and depth-width; with -gpu added, their size for a GPU."""
+    out: Path | None = None
+    """The study's folder; by default named after it, in the folder of runs."""
+    data: Path | None = None
+    """Train on this file or folder, instead of the study's own."""
+    tokenizer: str | None = None
+    """Instead of the study's own; see `train`."""
+    field: str | None = None
+    """Instead of the study's own; see `train`."""
+    token_dtype: str | None = None
+    """Instead of the study's own; see `train`."""
+    shard: str = "1/1"
+    """i/n: train only the i-th of n slices of the runs, counted from 1."""
+    device: str = "auto"
+    """auto, cpu, cuda, cuda:N or mps."""
+    plan: bool = False
+    """Show the plan and its cost, and train nothing."""
+    results: bool = False
+    """Show the results so far, and train nothing."""
+
+    def run(self) -> int:
+        from attnres_lens.training.study import parse_shard, read_study
+
+        given = {"tokenizer": self.tokenizer, "field": self.field, "token_dtype": self.token_dtype}
+        study = read_study(self.study, self.data, {name: it for name, it in given.items() if it is not None})
+        shard = parse_shard(self.shard)
+        folder = self.out or launch.runs_folder() / study.name
+        failed = []
+        if not self.results:
+            from attnres_lens.loading import choose_device
+            from attnres_lens.training import sweep
+
+            device = choose_device(self.device)
+            jobs = sweep.jobs_of(study, folder, shard)
+            sweep.show_plan(study, jobs, device)
+            if self.plan:
+                return 0
+            failed = sweep.train_all(jobs, device)
+        return 1 if failed else 0
+
+
+COMMANDS = {"train": Train, "sweep": Sweep}

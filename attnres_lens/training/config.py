@@ -1,8 +1,21 @@
 """The settings of a training run."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from attnres_lens.errors import InputError, require_count
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    """How files become tokens."""
+
+    tokenizer: str | None = None
+    """A Hugging Face tokenizer, by name or folder. By default a pretrained model's own, or else bytes."""
+    field: str = "text"
+    """The key that holds the text in JSON Lines."""
+    token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
+    """The type of the ids in a .bin file, which does not say so itself."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,10 +34,14 @@ class TrainConfig:
     """Applied to matrices only."""
     clip: float = 1.0
     """Largest gradient norm."""
+    bfloat16: bool = False
+    """Take the training steps under autocast. Weights, records and the held-out loss stay float32."""
     seed: int = 0
     """Fixes the initial weights and the batches."""
     every: int = 25
     """Record, and take the held-out loss, every this many steps."""
+    held_out_sequences: int = 64
+    """The held-out loss is the mean over at most this many sequences."""
     checkpoint_every: int = 250
     """Save a checkpoint every this many steps, and at the end."""
 
@@ -35,6 +52,7 @@ class TrainConfig:
             "seq_len": 2,
             "seed": 0,
             "every": 1,
+            "held_out_sequences": 1,
             "checkpoint_every": 1,
         }.items():
             require_count(name, getattr(self, name), least)

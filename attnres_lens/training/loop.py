@@ -4,9 +4,6 @@ import math
 import os
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,37 +11,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from tqdm.auto import tqdm
 
-from attnres_lens.errors import InputError, OccupiedError
+from attnres_lens.errors import InputError
 from attnres_lens.hooks.recording.recorder import Recorder
-from attnres_lens.models import ModelConfig, Transformer
-from attnres_lens.store import is_run, open_run
+from attnres_lens.models import Transformer
 from attnres_lens.training.config import TrainConfig
-from attnres_lens.training.data import Corpus, random_windows, spread_windows
-from attnres_lens.training.state import checkpoints_of, restore_state, save_state
+from attnres_lens.training.job import Job
+from attnres_lens.training.state import restore_state, save_state
 
-HELD_OUT_SEQUENCES = 64
 PROBE_SEQUENCES = 8
-PACING = ("every", "checkpoint_every")  # settings that do not change the weights
-
-
-@dataclass(frozen=True)
-class Job:
-    out: Path
-    corpus: Corpus
-    model: ModelConfig
-    train: TrainConfig
-
-    def settings(self) -> dict[str, Any]:
-        return asdict(self.model) | asdict(self.train) | {"text": self.corpus.name, "text_digest": self.corpus.digest}
-
-    def differences(self) -> list[str]:
-        """The settings in which the run at `out` was trained otherwise."""
-        stored = open_run(self.out).attrs.get("config", {})
-        return [
-            name
-            for name, value in self.settings().items()
-            if name not in (*PACING, "text") and stored.get(name) != value
-        ]
 
 
 def train(
@@ -53,21 +27,32 @@ def train(
     """Train and record, yielding after each step so that jobs can take turns. Rank 0 yields its held-out loss."""
     config = job.train
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    _check(job, ranks, resume)
+    if config.batch_size % ranks:
+        raise InputError(f"A batch of {config.batch_size} cannot be split evenly over {ranks} processes.")
+    job.check(resume)
+    if ranks > 1:
+        dist.barrier()  # rank 0 must not create the run while another is still looking for it
     tokens, held_tokens = job.corpus.split(config.seq_len)
-    held_out = spread_windows(held_tokens, HELD_OUT_SEQUENCES, config.seq_len + 1).to(device)
-    probe = spread_windows(held_tokens, PROBE_SEQUENCES, config.seq_len)
+    held_out = torch.from_numpy(held_tokens.spread_windows(config.held_out_sequences, config.seq_len + 1)).to(device)
+    probe = torch.from_numpy(held_tokens.spread_windows(PROBE_SEQUENCES, config.seq_len))
 
     torch.manual_seed(config.seed)
     model = Transformer(job.model).to(device)
-    optimizer = _optimizer(model, config)
+    optimizer = make_optimizer(model, config)
     start = restore_state(job.out, model, optimizer) if resume else 0
     parallel = nn.parallel.DistributedDataParallel(model) if ranks > 1 else model
     held_out_loss = None
     with (
-        Recorder(model, job.out, config.every, probe=probe, resume=resume, config=job.settings()) as rec,
+        Recorder(
+            model, job.out, config.every, probe=probe, resume=resume, config=job.settings() | dict(job.notes)
+        ) as rec,
         tqdm(
-            desc=job.out.stem, total=config.steps, initial=start, position=position, unit="step", disable=rank > 0
+            desc=job.out.stem,
+            total=config.steps,
+            initial=start,
+            position=position,
+            unit="step",
+            disable=rank > 0 or None,
         ) as bar,
     ):
         # The last round takes no step: it is there to record the final weights.
@@ -84,9 +69,9 @@ def train(
                 rec.log(step, held_out_loss=held_out_loss)
                 bar.set_postfix_str(f"held-out loss {held_out_loss:.3f}")
 
-            batch = random_windows(tokens, config.batch_size, config.seq_len + 1, config.seed, step)
+            batch = torch.from_numpy(tokens.random_windows(config.batch_size, config.seq_len + 1, config.seed, step))
             with rec.step(step, tokens_seen=step * config.batch_size * config.seq_len, force=is_last):
-                loss = _losses(parallel, batch.chunk(ranks)[rank].to(device)).mean()
+                loss = batch_loss(parallel, batch.chunk(ranks)[rank].to(device), config)
                 loss.backward()
             if ranks > 1:
                 dist.all_reduce(loss := loss.detach() / ranks)
@@ -101,29 +86,16 @@ def train(
             yield held_out_loss
 
 
-def _check(job: Job, ranks: int, resume: bool) -> None:
-    if job.train.batch_size % ranks:
-        raise InputError(f"A batch of {job.train.batch_size} cannot be split evenly over {ranks} processes.")
-    if job.model.vocab_size < 256:
-        raise InputError(f"Text is read as bytes, so vocab_size must be at least 256; got {job.model.vocab_size}.")
-    if resume and is_run(job.out):
-        if differing := job.differences():
-            raise InputError(f"Cannot resume {job.out}: it was trained with another {', '.join(differing)}.")
-    elif is_run(job.out):
-        raise OccupiedError(
-            f"{job.out} already holds a run; it is never overwritten. Choose another --out, or --resume."
-        )
-    elif checkpoints_of(job.out).exists():
-        raise OccupiedError(f"{checkpoints_of(job.out)} exists, and is never overwritten. Choose another --out.")
-    if ranks > 1:
-        dist.barrier()  # rank 0 must not create the run while another is still looking for it
+def batch_loss(model: nn.Module, windows: Tensor, config: TrainConfig) -> Tensor:
+    with torch.autocast(windows.device.type, torch.bfloat16, enabled=config.bfloat16):
+        return _losses(model, windows).mean()
 
 
 def _losses(model: nn.Module, windows: Tensor) -> Tensor:
     return F.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten(), reduction="none")
 
 
-def _optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
+def make_optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
     groups = [
         {"params": [it for it in model.parameters() if it.ndim == 2], "weight_decay": config.weight_decay},
         {"params": [it for it in model.parameters() if it.ndim != 2], "weight_decay": 0.0},

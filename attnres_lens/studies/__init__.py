@@ -1,0 +1,1 @@
+"""The results of a sweep, from its folder of runs. Nothing here imports torch."""
