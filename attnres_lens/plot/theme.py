@@ -28,6 +28,21 @@ MUTED = "#7d8590"
 ALERT = "#d62728"
 GRID = "rgba(128, 128, 128, 0.18)"
 
+#: Text has the same contrast, 4.3 to 1, on white and on near-black. Backgrounds are the page's own.
+INK = "#737a86"
+_AXIS = {"automargin": True, "zeroline": False, "gridcolor": GRID, "title": {"font": {"size": 12}, "standoff": 8}}
+TEMPLATE = {
+    "layout": {
+        "font": {"color": INK, "size": 12, "family": "system-ui, sans-serif"},
+        "paper_bgcolor": "rgba(0, 0, 0, 0)",
+        "plot_bgcolor": "rgba(0, 0, 0, 0)",
+        "xaxis": _AXIS,
+        "yaxis": _AXIS,
+        "hoverlabel": {"namelength": -1},
+        "annotationdefaults": {"showarrow": False, "font": {"size": 13}},
+    }
+}
+
 
 def run_colors(names: Iterable[str]) -> dict[str, str]:
     """A colour per run. Pass the result as `colors=` to keep them the same from figure to figure."""
@@ -37,6 +52,14 @@ def run_colors(names: Iterable[str]) -> dict[str, str]:
 def literal(text: object) -> str:
     """Text that plotly shows as it is, without reading tags, `%{…}` or `$…$` in it."""
     return html.escape(str(text), quote=False).replace("%", "&#37;").replace("$", "&#36;")
+
+
+def titled(text: str) -> dict[str, Any]:
+    return {"title": {"text": text}}
+
+
+def heading(text: str) -> str:
+    return f"<b>{text[:1].upper()}{text[1:]}</b>"
 
 
 def at_step(record: xr.Dataset) -> str:

@@ -1,0 +1,76 @@
+"""Panels in rows, assembled as plain dicts: plotly's `make_subplots` and `update_*` take seconds for many panels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+
+from attnres_lens.plot import theme
+
+Spec = dict[str, Any]
+
+#: Pixels between two rows, for the ticks and axis title of one and the title of the next.
+ROW_GAP = 92
+
+
+class Grid:
+    """`rows` says how many panels each row has. Panels are counted from 0, in reading order."""
+
+    def __init__(self, rows: Sequence[int], panel_height: int, gap: float = 0.08) -> None:
+        self.height = len(rows) * (panel_height + ROW_GAP) - ROW_GAP
+        self.traces: list[Spec] = []
+        self.layout: Spec = {"annotations": [], "shapes": []}
+        self._listed: set[str] = set()
+        self._domains = []
+        for row, count in enumerate(rows):
+            top, width = 1 - row * (panel_height + ROW_GAP) / self.height, (1 - gap * (count - 1)) / count
+            for left in (column * (width + gap) for column in range(count)):
+                self._domains.append(([left, min(1, left + width)], [max(0, top - panel_height / self.height), top]))
+
+    @staticmethod
+    def refs(panel: int) -> tuple[str, str]:
+        number = str(panel + 1) if panel else ""
+        return f"x{number}", f"y{number}"
+
+    def frame(self, panel: int, title: str, xaxis: Spec, yaxis: Spec) -> None:
+        (x, y), (across, down) = self.refs(panel), self._domains[panel]
+        self.layout[f"xaxis{x[1:]}"] = xaxis | {"domain": across, "anchor": y}
+        self.layout[f"yaxis{y[1:]}"] = yaxis | {"domain": down, "anchor": x}
+        if title:
+            self.note(panel, title, x=0, y=1, xanchor="left", yanchor="bottom", yshift=2)
+
+    def note(self, panel: int, text: str, **place: Any) -> None:
+        x, y = self.refs(panel)
+        spot = {"xref": f"{x} domain", "yref": f"{y} domain", "x": 0.5, "y": 0.5}
+        self.layout["annotations"].append(spot | place | {"text": text})
+
+    def add(self, panel: int, trace: Spec) -> None:
+        """A scatter trace, unless it says otherwise. Each name is in the legend once."""
+        x, y = self.refs(panel)
+        trace = {"type": "scatter", "xaxis": x, "yaxis": y} | trace
+        if trace["type"] != "heatmap" and trace.setdefault("showlegend", trace["name"] not in self._listed):
+            self._listed.add(trace["name"])
+        self.traces.append(trace)
+
+    def figure(self, **layout: Any) -> go.Figure:
+        # Plotly grows the top margin for a legend above the panels, so one of any length fits.
+        legend = {"orientation": "h", "x": 0, "y": 1 + 30 / self.height, "yanchor": "bottom"}
+        legend_height = 22 * (1 + sum(len(it) + 10 for it in self._listed) // 150) if self._listed else 0
+        whole = {
+            "template": theme.TEMPLATE,
+            "height": self.height + 100 + legend_height,
+            "margin": {"l": 10, "r": 10, "t": 38 + legend_height, "b": 62},
+            "showlegend": bool(self._listed),
+            "legend": legend,
+        }
+        return go.Figure(self.traces, self.layout | whole | layout)
+
+
+def band(x: Any, low: Any, high: Any, color: str, group: str) -> list[Spec]:
+    """A shaded band, as one closed shape for each stretch in which both ends are known."""
+    known = np.isfinite(low) & np.isfinite(high)
+    stretches = [it for it in np.split(np.arange(len(x)), np.flatnonzero(np.diff(known)) + 1) if known[it].any()]
+    style = {"mode": "lines", "fill": "toself", "fillcolor": color, "opacity": 0.18, "line": {"width": 0}}
+    quiet = {"name": group, "legendgroup": group, "showlegend": False, "hoverinfo": "skip"}
+    return [style | quiet | {"x": np.r_[x[it], x[it][::-1]], "y": np.r_[low[it], high[it][::-1]]} for it in stretches]

@@ -1,0 +1,60 @@
+"""Figures about whole models: scaling fits, and the cost of each scheme."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import plotly.graph_objects as go
+import xarray as xr
+
+from attnres_lens.analysis.scaling import fitted_band, require_fit
+from attnres_lens.errors import InputError
+from attnres_lens.plot import theme
+from attnres_lens.plot.grid import Grid, band
+
+
+def scaling(
+    fits: xr.Dataset | Mapping[str, xr.Dataset], *, unit: str = "", colors: Mapping[str, str] | None = None
+) -> go.Figure:
+    """Results of `fit_scaling`, by name: the points, the line and its 95% band. `unit` is that of the compute."""
+    named = fits if isinstance(fits, Mapping) and not isinstance(fits, xr.Dataset) else {"fit": fits}
+    if not named:
+        raise InputError("There is no fit to plot.")
+    colors = theme.run_colors(named) | dict(colors or {})
+    grid = Grid([1], 340)
+    for name, fit in named.items():
+        require_fit(fit)
+        compute, group = fit["compute"].values, theme.literal(name)
+        x = np.geomspace(compute.min(), compute.max(), 40)
+        line, low, high = fitted_band(fit, x)
+        law = f"{group}: {float(fit['coefficient']):.4g} · C<sup>{float(fit['exponent']):.3g}</sup>"
+        shared = {"name": law, "legendgroup": group, "hovertemplate": "%{x:.3g}: %{y:.4f}"}
+        for trace in band(x, low, high, colors[name], group):
+            grid.add(0, trace)
+        grid.add(0, shared | {"x": x, "y": line, "mode": "lines", "line": {"color": colors[name], "width": 2}})
+        marker = {"color": colors[name], "size": 8}
+        grid.add(0, shared | {"x": compute, "y": fit["loss"].values, "mode": "markers", "marker": marker})
+    spans = {key: np.concatenate([it[key].values for it in named.values()]) for key in ("compute", "loss")}
+    title = f"compute C ({theme.literal(unit)})" if unit else "compute C"
+    grid.frame(
+        0,
+        "",
+        theme.scale_axis(True, spans["compute"]) | theme.titled(title),
+        theme.scale_axis(True, spans["loss"]) | theme.titled("loss (band: 95% interval of the fit)"),
+    )
+    return grid.figure()
+
+
+def costs(table: xr.Dataset) -> go.Figure:
+    """A `cost_table`, with a panel for each of its columns that is not all 0."""
+    if not isinstance(table, xr.Dataset) or "memory_traffic" not in table:
+        raise InputError(f"Expected the result of cost_table; got {table!r:.60}.")
+    columns = [it for it in table.data_vars.values() if it.any()]
+    schemes = table["scheme"].values.tolist()
+    grid = Grid([len(columns)], 240, gap=0.07)
+    for panel, column in enumerate(columns):
+        bars = {"type": "bar", "x": schemes, "y": column.values, "name": str(column.name), "showlegend": False}
+        labels = {"texttemplate": "%{y:.3~s}", "textposition": "outside", "cliponaxis": False}
+        grid.add(panel, bars | labels | {"marker": {"color": list(theme.run_colors(schemes).values())}})
+        axis = theme.titled(column.attrs["units"]) | {"range": [0, 1.12 * float(column.max())]}
+        grid.frame(panel, theme.heading(column.attrs["long_name"]), {"showgrid": False}, axis)
+    return grid.figure()
