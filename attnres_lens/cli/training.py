@@ -1,5 +1,6 @@
 """The commands that train: `train` and `sweep`."""
 
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -85,7 +86,21 @@ class Sweep:
             if self.plan:
                 return 0
             failed = sweep.train_all(jobs, device)
+        if self.results or (self.shard == "1/1" and any(job.is_finished() for job in jobs)):
+            _show_results(folder)
+        elif not failed:
+            print("When all shards have ended, --results in place of --shard shows the table.")
+        if failed:
+            print(f"error: these runs failed: {', '.join(job.out.stem for job in failed)}.", file=sys.stderr)
         return 1 if failed else 0
+
+
+def _show_results(folder: Path) -> None:
+    from attnres_lens import studies
+
+    table = studies.table(folder)
+    print(f"\n{studies.summary(table)}\n")
+    print("Wrote {} and {}.".format(*studies.save(table, folder)))
 
 
 COMMANDS = {"train": Train, "sweep": Sweep}

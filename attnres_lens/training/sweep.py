@@ -77,7 +77,7 @@ def show_plan(study: Study, jobs: Sequence[Job], device: torch.device) -> None:
     print(f"Data: {corpus.name}, {len(corpus.tokens):,} tokens. The longest run makes {passes:.2g} passes over it.")
     print(f"Compute: {rows['compute'].sum():.2e} FLOP, as 6 × parameters × tokens.", flush=True)
     if math.isfinite(minutes := estimate_seconds(waiting, device) / 60):
-        duration = f"{minutes / 60:,.1f} hours" if minutes > 120 else f"{minutes:.1f} minutes"
+        duration = f"{minutes / 60:,.0f} h" if minutes > 180 else f"{math.ceil(minutes)} min"
         print(
             f"Time: about {duration} on {device}, by a few trial steps; records and checkpoints add to it.", flush=True
         )

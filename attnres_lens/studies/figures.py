@@ -1,0 +1,75 @@
+"""A study's figure."""
+
+import numpy as np
+import plotly.graph_objects as go
+import xarray as xr
+
+from attnres_lens.plot import scaling, theme
+from attnres_lens.plot.grid import Grid, Spec
+from attnres_lens.studies.results import fits
+
+ROW_PIXELS = 28
+
+
+def figure(table: xr.Dataset) -> go.Figure:
+    """The power laws, the loss by shape, or each arm's change in loss, as the study is set against."""
+    against = table.attrs["against"]
+    if against == "compute" and (laws := fits(table)):
+        return scaling(laws, unit="FLOP", colors=theme.run_colors(table["arm"].values.tolist()))
+    return _by_shape(table) if against == "aspect" else _by_arm(table)
+
+
+def _by_arm(table: xr.Dataset) -> go.Figure:
+    arms, points = ([theme.literal(it) for it in table[dim].values] for dim in ("arm", "point"))
+    grid = Grid([2], max(120, ROW_PIXELS * len(arms) * (1 + len(points) // 3)), gap=0.04)
+    rows = np.arange(len(arms))
+    for index, (point, color) in enumerate(theme.run_colors(points).items()):
+        part, y = table.isel(point=index), rows + 0.6 * ((index + 0.5) / len(points) - 0.5)
+        for panel, name in enumerate(("loss", "change")):
+            grid.add(panel, _means(part, name, "x", color, point or "mean and 95% interval") | {"y": y})
+        seeds = part["seed_loss"].transpose("arm", "seed")
+        ticks = {"symbol": "line-ns-open", "color": theme.MUTED, "size": 12}
+        each = {"x": seeds.values.ravel(), "y": y.repeat(seeds.sizes["seed"]), "hovertemplate": "%{x:.4f}"}
+        grid.add(0, each | {"name": "one seed", "mode": "markers", "marker": ticks})
+    if "paper_change" in table:
+        diamonds = {"symbol": "diamond-open", "color": theme.INK, "size": 9, "line": {"width": 1.5}}
+        paper = {"x": table["paper_change"].values, "y": rows, "hovertemplate": "%{x:+.3f}"}
+        grid.add(1, paper | {"name": "the paper, at its own scale", "mode": "markers", "marker": diamonds})
+    down = {"tickvals": rows, "ticktext": arms, "range": [len(arms) - 0.5, -0.5]}
+    grid.frame(0, theme.heading("held-out loss"), theme.titled("nats per token"), down)
+    grid.frame(1, _change_heading(table), _change_axis(), down | {"showticklabels": False})
+    return grid.figure()
+
+
+def _by_shape(table: xr.Dataset) -> go.Figure:
+    grid = Grid([2], 320)
+    for arm, color in theme.run_colors(table["arm"].values.tolist()).items():
+        part, name = table.sel(arm=arm).sortby("aspect"), theme.literal(arm)
+        for panel, variable in enumerate(("loss", "change")):
+            line = {"x": part["aspect"].values, "mode": "lines+markers", "line": {"color": color}}
+            grid.add(panel, _means(part, variable, "y", color, name) | line)
+        if np.isfinite(best := float(part.get("paper_best_aspect", np.nan))):
+            rule = {"type": "line", "x0": best, "x1": best, "y0": 0, "y1": 1, "yref": "y domain", "showlegend": True}
+            style = {"name": f"{name}: the paper's best", "line": {"color": color, "dash": "dot", "width": 1.5}}
+            grid.layout["shapes"].append(rule | style)
+    shapes = table["aspect"].max("arm").dropna("point")
+    labels = [f"{float(it):.3g}<br>{theme.literal(it['point'].item())}" for it in shapes]
+    across = {"type": "log", "tickvals": shapes.values, "ticktext": labels} | theme.titled("width per layer")
+    grid.frame(0, theme.heading("held-out loss"), across, theme.titled("nats per token (mean and 95% interval)"))
+    grid.frame(1, _change_heading(table), across, _change_axis())
+    return grid.figure()
+
+
+def _means(part: xr.Dataset, variable: str, axis: str, color: str, name: str) -> Spec:
+    bars = {"array": (part[f"{variable}_high"] - part[variable]).values, "color": color, "thickness": 1.5, "width": 3}
+    shown = {axis: part[variable].values, f"error_{axis}": bars, "hovertemplate": f"%{{{axis}:.4f}}"}
+    return shown | {"name": name, "legendgroup": name, "mode": "markers", "marker": {"color": color, "size": 8}}
+
+
+def _change_heading(table: xr.Dataset) -> str:
+    return theme.heading(f"change from {theme.literal(table.attrs['baseline'])}, seed by seed")
+
+
+def _change_axis() -> Spec:
+    zero = {"zeroline": True, "zerolinecolor": theme.MUTED, "zerolinewidth": 1, "rangemode": "tozero"}
+    return zero | theme.titled("nats per token (below 0 is better)")

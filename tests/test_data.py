@@ -1,0 +1,151 @@
+"""Files become the ids that they hold, however they were saved."""
+
+import gc
+import json
+import tracemalloc
+
+import numpy as np
+import pytest
+import tokenizers
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+import attnres_lens as al
+from attnres_lens.cli import main
+from attnres_lens.training import data
+from attnres_lens.training.config import DataConfig
+from attnres_lens.training.data import Corpus
+
+DOCUMENTS = ["Ünïcode, 中文 and 🙂.\nA second line.", "One\u2028line, for JSON.", "The end of it all."]
+TINY = ["--steps=2", "--n-layers=1", "--d-model=16", "--seq-len=4", "--batch-size=2", "--device=cpu"]
+
+
+def ids_of(path, **config):
+    return Corpus.read(path, DataConfig(**config)).tokens.read().tolist()
+
+
+@pytest.fixture(scope="module")
+def bpe(tmp_path_factory):
+    """The folder of a small byte-level BPE tokenizer, and the library's own object."""
+    core = tokenizers.ByteLevelBPETokenizer()
+    core.train_from_iterator(DOCUMENTS * 3, vocab_size=300, special_tokens=["<end>"], show_progress=False)
+    folder = tmp_path_factory.mktemp("tokenizer")
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(core.to_str()), eos_token="<end>"
+    )
+    wrapped.save_pretrained(folder)
+    return str(folder), core
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r\n  \r\n"])
+def test_json_lines_are_read_as_people_save_them(tmp_path, encoding, ending):
+    lines = [json.dumps({"id": n, "body": it}, ensure_ascii=n == 0) + ending for n, it in enumerate(DOCUMENTS)]
+    (path := tmp_path / "my [data] #1.JSONL").write_bytes("".join(lines).encode(encoding))
+    assert bytes(ids_of(path, field="body")) == "\n".join(DOCUMENTS).encode()
+
+
+def test_a_tokenizer_gives_its_own_ids_with_end_of_text_between_documents(tmp_path, bpe):
+    folder, core = bpe
+    (path := tmp_path / "data.jsonl").write_text("\n".join(json.dumps({"text": it}) for it in DOCUMENTS))
+    first, second, third = (core.encode(it).ids for it in DOCUMENTS)
+    end = core.token_to_id("<end>")
+    assert ids_of(path, tokenizer=folder) == [*first, end, *second, end, *third]
+
+    assert main(["train", str(path), f"--tokenizer={folder}", f"--out={tmp_path}/run.zarr", *TINY]) == 0
+    run = al.open_run(tmp_path / "run.zarr")
+    assert run.attrs["config"]["vocab_size"] == core.get_vocab_size() > 256
+    assert float(run["scalars"]["held_out_loss"][0]) == pytest.approx(np.log(core.get_vocab_size()), abs=0.1)
+
+
+def test_long_text_is_tokenised_in_pieces_to_the_same_ids(tmp_path, bpe, monkeypatch):
+    monkeypatch.setattr(data, "PIECE", 40)
+    text = " ".join(DOCUMENTS * 9)
+    (path := tmp_path / "long.txt").write_text(text, encoding="utf-8")
+    assert ids_of(path, tokenizer=bpe[0]) == bpe[1].encode(text).ids
+    path.write_text("中" * 500, encoding="utf-8")
+    assert bytes(ids_of(path)).decode() == "中" * 500
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    """0 to 999, over files of every kind."""
+    folder = tmp_path_factory.mktemp("shards")
+    np.arange(300, dtype="<u2").tofile(folder / "a.bin")
+    np.save(folder / "b.npy", np.arange(300, 900, dtype=">i4").reshape(20, 30))
+    (folder / "c.bin").touch()
+    header = np.array([20240520, 1, 100, *[0] * 253], "<i4")
+    (folder / "d.bin").write_bytes(header.tobytes() + np.arange(900, 1000, dtype="<u2").tobytes())
+    (folder / "e.bin").symlink_to(folder / "a.bin")
+    (folder / "README.md").write_text("How these were made.")
+    with pytest.warns(al.LensWarning, match=r"mostly token files: README\.md"):
+        return Corpus.read(folder, DataConfig(token_dtype="uint16"))
+
+
+@given(st.integers(0, 999), st.integers(1, 1000))
+def test_token_files_follow_each_other(shards, start, length):
+    assert len(shards.tokens) == 1000 and shards.largest_id == 999
+    assert shards.tokens[start : start + length].read().tolist() == list(range(start, min(1000, start + length)))
+
+
+@pytest.mark.parametrize(("seq_len", "first_held"), [(8, 950), (99, 900)])
+def test_training_reaches_every_token_but_the_held_out_ones(shards, seq_len, first_held):
+    training, held = shards.split(seq_len)
+    windows = training.random_windows(8000, seq_len + 1, seed=0, step=0)
+    assert (np.diff(windows) == 1).all()
+    assert np.unique(windows).tolist() == list(range(first_held))
+    scored = held.spread_windows(64, seq_len + 1).ravel()
+    assert scored.min() == first_held and scored.max() == 999 and len(set(scored)) == len(scored)
+
+
+def test_a_corpus_is_never_held_in_memory(tmp_path):
+    np.save(tmp_path / "ids.npy", np.ones(20_000_000, np.uint8))
+    (tmp_path / "one-line.txt").write_text("word " * 4_000_000)
+    for name in ("ids.npy", "one-line.txt"):
+        tracemalloc.start()
+        Corpus.read(tmp_path / name).split(64)[0].random_windows(16, 65, 0, 0)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert peak < 3_000_000, name
+    gc.collect()  # a temporary file left open would warn here
+
+
+def saved(array):
+    return lambda path: np.save(path, array)
+
+
+def written(content):
+    return lambda path: path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "options", "message"),
+    [
+        ("a.txt", written(b""), [], "has 0 tokens"),
+        ("a.txt", written(b"fine\ncaf\xe9\n"), [], "line 2: byte 0xe9"),
+        ("a.txt", written(b"long enough text"), ["--tokenizer=./nowhere"], "no tokenizer"),
+        ("a.jsonl", written(b'{"text": "a"}\n\n{"text": "b'), [], "Line 3 of a.jsonl is not JSON"),
+        ("a.jsonl", written(b'{"content": "a"}'), [], "only ['content']"),
+        ("a.jsonl", written(b'{"text": null}'), [], "null under 'text'"),
+        ("a.jsonl", written(rb'{"text": "\ud83d"}'), [], "surrogate"),
+        ("a.json", written(b'[{"text": "a"}]'), [], "not a JSON object"),
+        ("a.bin", written(bytes(range(100))), [], "Pass --token-dtype"),
+        ("a.bin", written(bytes(101)), ["--token-dtype=uint16"], "no whole number of uint16"),
+        ("a.bin", written(np.arange(99, dtype="<u4").tobytes()), ["--token-dtype=uint16"], "a wider --token-dtype"),
+        ("a.bin", written(np.array([20240520, 1, 99], "<i4").tobytes()), [], "promises 99 tokens"),
+        ("a.npy", saved(np.arange(257)), [], "id 256, outside the vocabulary of 256"),
+        ("a.npy", saved(np.array([5, -100] * 20)), [], "id -100"),
+        ("a.npy", saved(np.ones(99)), [], "holds float64"),
+        ("a.npy", saved(np.array([[1], [1, 2]], object)), [], "plain numbers"),
+        ("a.npy", saved(np.ones((9, 9), int, order="F")), [], "by columns"),
+        ("a.npy", written(b""), [], "not a whole .npy"),
+    ],
+)
+def test_bad_data_is_one_line_and_leaves_no_run(tmp_path, monkeypatch, capsys, name, make, options, message):
+    monkeypatch.chdir(tmp_path)
+    make(tmp_path / name)
+    assert main(["train", name, "--out=run.zarr", *TINY, *options]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert [it.name for it in tmp_path.iterdir()] == [name]
