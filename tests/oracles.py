@@ -23,13 +23,25 @@ def ours(residual="block", seed=0, **config):
     model = Transformer(ModelConfig(**{"residual": residual, "block_size": 2, "n_layers": 3, "d_model": 48} | config))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if name.endswith("query"):
+            if name.endswith("query") or ".gates." in name:
                 parameter.normal_(std=0.15)
             elif parameter.ndim == 1:
                 parameter.uniform_(0.5, 1.5)
             else:
                 parameter.normal_(std=0.1)
     return model
+
+
+#: Every scheme and ablation, as arguments of `ours`.
+VARIANTS = {it: {"residual": it} for it in ("standard", "full", "block", "denseformer", "highway", "hc", "mhc")} | {
+    "sigmoid": {"residual": "full", "depth_gate": "sigmoid"},
+    "raw keys": {"key_norm": False},
+    "heads": {"depth_heads": 4},
+    "input query": {"residual": "full", "query": "input"},
+    "static": {"query": "static"},
+    "window": {"residual": "full", "window": 2},
+    "combined": {"residual": "full", "depth_gate": "sigmoid", "depth_heads": 2, "query": "input", "window": 3},
+}
 
 
 def gpt2(dropout=0.0, **config):
@@ -67,9 +79,9 @@ def paper_formula(model, ids):
     sublayers = [it for layer in model.layers for it in (layer.attn, layer.mlp)]
     sources, readers = [model.embed.weight[ids]], []
     positions = Positions.of(model.config, sources[0], None)
-    for place in [*sublayers, model.final]:
+    for place, mix in zip([*sublayers, model.final], model.scheme.readers, strict=True):
         blocks = [sources[0], *(sum(sources[start : start + size]) for start in range(1, len(sources), size))]
-        query = place.mix.query * place.mix.key_gain
+        query = mix.query * mix.key_gain
         keys = [block / (block.square().mean(-1, keepdim=True) + model.config.norm_eps).sqrt() for block in blocks]
         alpha = torch.stack([key @ query for key in keys], -1).softmax(-1)
         h = sum(alpha[..., [index]] * block for index, block in enumerate(blocks))

@@ -35,9 +35,9 @@ def test_cache_has_every_reader_source_and_alpha():
     readers, sources, _, _ = paper_formula(model, tokens())
     _, cache = model.run_with_cache(tokens())
     places = [*(f"layers.{n}.{kind}" for n in range(3) for kind in ("attn", "mlp")), "final"]
-    assert [cache[f"{it}.mix.hook_alpha"].shape[-1] for it in places] == [1, 2, 2, 2, 2, 3, 3]
+    assert [cache[f"{it}.hook_alpha"].shape[-1] for it in places] == [1, 2, 2, 2, 2, 3, 3]
     for place, (alpha, h, _) in zip(places, readers, strict=True):
-        torch.testing.assert_close(cache[f"{place}.mix.hook_alpha"], alpha)
+        torch.testing.assert_close(cache[f"{place}.hook_alpha"], alpha)
         torch.testing.assert_close(cache[f"{place}.hook_in"], h)
     for name, source in zip(["hook_embed", *(f"{it}.hook_out" for it in places[:-1])], sources, strict=True):
         torch.testing.assert_close(cache[name], source)
@@ -49,7 +49,7 @@ def test_a_hook_on_alpha_changes_the_mix():
     def only_embedding(alpha, hook):
         return torch.eye(alpha.shape[-1])[0].expand_as(alpha)
 
-    logits = model.run_with_hooks(tokens(), fwd_hooks=[("final.mix.hook_alpha", only_embedding)])
+    logits = model.run_with_hooks(tokens(), fwd_hooks=[("final.hook_alpha", only_embedding)])
     torch.testing.assert_close(logits, model.head(model.final.norm(model.embed(tokens()))))
 
 

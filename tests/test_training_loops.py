@@ -75,8 +75,8 @@ def checkpointed_ours(reentrant):
     model = ours()
     for layer in model.layers:
 
-        def forward(state, positions, inner=layer.forward):
-            step = lambda *state: tuple(inner(list(state), positions))  # noqa: E731
+        def forward(state, *rest, inner=layer.forward):
+            step = lambda *state: tuple(inner(list(state), *rest))  # noqa: E731
             return list(checkpoint(step, *state, use_reentrant=reentrant))
 
         layer.forward = forward

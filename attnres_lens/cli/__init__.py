@@ -6,6 +6,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import tyro
 
@@ -13,7 +14,7 @@ from attnres_lens.cli import measuring, reporting, serving, training
 from attnres_lens.errors import LensError, LensWarning
 
 BAD_INPUT, INTERRUPTED = 2, 130
-COMMANDS = serving.COMMANDS | measuring.COMMANDS | training.COMMANDS | reporting.COMMANDS
+COMMANDS: dict[str, Any] = serving.COMMANDS | measuring.COMMANDS | training.COMMANDS | reporting.COMMANDS
 
 
 def main(args: Sequence[str] | None = None) -> int:

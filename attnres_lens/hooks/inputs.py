@@ -77,7 +77,7 @@ def prepare(model: nn.Module, inputs: Inputs, tokenizer: Any = None) -> Batch:
         takes = ", ".join(inspect.signature(model.forward).parameters)
         raise InputError(f"The input does not fit the model's forward({takes}): {error}.") from None
     if call.ids is not None:
-        _check_ids(model, call.ids, call.mask)
+        check_ids(model, call.ids, call.mask)
     targets = _targets(call, given)
     return Batch(call, given, targets, IGNORED if targets is None else int(targets.max()))
 
@@ -158,7 +158,7 @@ def vocabulary_size(model: nn.Module) -> int | None:
     return size if isinstance(size, int) else max(tables, default=None)
 
 
-def _check_ids(model: nn.Module, ids: Tensor, mask: Tensor | None) -> None:
+def check_ids(model: nn.Module, ids: Tensor, mask: Tensor | None) -> None:
     if not ids.numel() or (mask is not None and not mask.any()):
         raise InputError("The input has no real token.")
     config = getattr(model, "config", None)

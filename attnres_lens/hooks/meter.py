@@ -17,7 +17,7 @@ from attnres_lens.hooks.operations import Operations
 from attnres_lens.hooks.passes import Pass
 from attnres_lens.hooks.rows import spans
 from attnres_lens.hooks.sampling import smallest
-from attnres_lens.hooks.solver import rounding_limit, solve
+from attnres_lens.hooks.solver import check_heads, rounding_limit, solve
 from attnres_lens.hooks.wiring import Reader, Side, Source, Tap, Wiring
 
 
@@ -195,8 +195,9 @@ class Meter:
         wiring, sample, first = self.wiring, self._sample, self.passes[0]
         n_seen = [first.n_seen[index] for index in range(len(wiring.readers))]
         sources = [sample[f"source.{index}"] for index in range(len(wiring.sources))]
+        heads = wiring.heads
         with torch.autocast(first.device.type, enabled=False):
-            fit = solve(
+            fit = (solve if heads == 1 else partial(check_heads, heads))(
                 sources,
                 [self._undo_gain(row, sample[f"reader.{index}"]) for index, row in enumerate(wiring.readers)],
                 n_seen,
@@ -235,7 +236,7 @@ class Meter:
         return values
 
     def _reported(self, index: int, n_seen: int) -> Tensor:
-        """The reader's reported weights, as one coefficient per source."""
+        """The reader's reported weights, as one coefficient per source, with a row per token and head."""
         reader = self.wiring.readers[index]
         if not isinstance(reader.weights, str):
             return torch.full(
@@ -243,9 +244,10 @@ class Meter:
             )
         alpha = self._sample.get(f"weights.{index}")
         blocks = spans((self.wiring.blocks or [row.name for row in self.wiring.sources])[:n_seen])
-        if alpha is None or alpha.shape[1] != len(blocks):
-            got = "was never called" if alpha is None else f"gives {alpha.shape[1]}"
+        if alpha is None or alpha.shape[1] != reader.heads * len(blocks):
+            got = "was never called" if alpha is None else f"gives {alpha.shape[1] / reader.heads:g}"
             raise WiringError(f"{reader.name} sees {len(blocks)} blocks, but {reader.weights} {got}.")
+        alpha = alpha.reshape(-1, len(blocks))
         return torch.cat([alpha[:, n : n + 1].expand(-1, it.stop - it.start) for n, it in enumerate(blocks)], dim=1)
 
 

@@ -7,6 +7,7 @@ Nothing here waits for the device.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
@@ -64,6 +65,29 @@ def solve(
                 results[name] = value.new_empty(n_tokens, *value.shape[1:])
             results[name][rows] = value
     return Fit(**results)
+
+
+@dataclass(frozen=True)
+class FitOfHeads(Fit):
+    part_norm: Float[Tensor, "token reader source"]
+    """‖M_i v_i‖, which the heads' mean coefficient does not tell."""
+
+
+def check_heads(heads: int, sources: Sequence[Tensor], readers: Sequence[Tensor], *rest: Any) -> FitOfHeads:
+    """As `solve`, for weights reported per group of channels. Each group is checked; coefficients are their mean."""
+    sources, readers = ([it.reshape(len(it) * heads, -1) for it in group] for group in (sources, readers))
+    fit = solve(sources, readers, *rest)
+    by = {name: it.unflatten(0, (-1, heads)) for name, it in vars(fit).items()}
+    reader_norm = by["reader_norm"].norm(dim=1)
+    return FitOfHeads(
+        by["coefficient"].mean(dim=1),
+        by["error"].mean(dim=1),
+        (by["unexplained"] * by["reader_norm"]).norm(dim=1) / reader_norm.clamp(min=TINY),
+        by["finite"].all(dim=1),
+        reader_norm,
+        by["source_norm"].norm(dim=1),
+        (by["coefficient"] * by["source_norm"][:, :, None]).norm(dim=1),
+    )
 
 
 def _solve_chunk(v: Tensor, h: Tensor, seen: Tensor, given: Mapping[int, Tensor], normed: Tensor | None) -> Fit:

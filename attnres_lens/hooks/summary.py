@@ -51,9 +51,15 @@ def summarise(reading: Reading, options: Options, attrs: Mapping[str, Any]) -> x
     if "fingerprint" in arrays:
         values["fingerprint"] = arrays["fingerprint"].astype(object)
     mask = "padding is left out" if reading.masked else "none, so all tokens count"
-    return make_record(
-        values, _coordinates(wiring, reading.n_seen), {**attrs, "mask": mask, "wiring": wiring.to_dict()}
-    )
+    attrs = {**attrs, "mask": mask, "wiring": wiring.to_dict()}
+    record = make_record(values, _coordinates(wiring, reading.n_seen), attrs)
+    for key, variable in record.items():
+        if wiring.heads > 1 and str(key).removeprefix("token_").startswith(("alpha", "mixing")):
+            variable.attrs |= {
+                "long_name": f"{variable.long_name} (mean of {wiring.heads} heads)",
+                "heads": wiring.heads,
+            }
+    return record
 
 
 def complaints(record: xr.Dataset, width: int) -> dict[str, str]:
@@ -125,7 +131,10 @@ def _row(reading: Reading, sample: Mapping[str, np.ndarray], index: int) -> dict
     unexplained = np.median(sample["unexplained"][:, index])
     if not finite or (unexplained > BLANK_FROM * limit and reader.weights is None):
         row = row.blanked()
-    contribution = np.abs(row.value) * sample["source_norm"][:, :n_seen] / sample["reader_norm"][:, index, None]
+    parts = np.abs(row.value) * sample["source_norm"][:, :n_seen]
+    if "part_norm" in sample:
+        parts = np.where(np.isnan(parts), np.nan, sample["part_norm"][sample["chosen"], index, :n_seen])
+    contribution = parts / sample["reader_norm"][:, index, None]
 
     alpha = (
         block_weights(row, blocks, sample.get("block_rms", np.empty(0)), wiring.value_eps) if wiring.softmax else None

@@ -56,6 +56,8 @@ class Reader(Tap):
     """False for a reader without an alpha in a model that has them, such as a plain sum at the end."""
     weights: str | float | None = None
     """Reported weights: a module whose output is alpha as [..., block], or one coefficient for all sources."""
+    heads: int = 1
+    """With more, that output is [..., head, block], for equal groups of channels. A record holds the heads' mean."""
     query: tuple[str, ...] = ()
     """Parameters whose product, times `query_scale`, is the effective query; `name[2]` is its third vector."""
     query_scale: float = 1.0
@@ -107,6 +109,12 @@ class Wiring:
             object.__setattr__(self, name, entries)
         if self.block_size is not None:
             require_count("block_size", self.block_size)
+        if self.heads > 1 and not all(it.heads == self.heads and isinstance(it.weights, str) for it in self.readers):
+            raise InputError("Several heads cannot be solved for. Every reader must report `weights` with as many.")
+
+    @property
+    def heads(self) -> int:
+        return max((row.heads for row in self.readers), default=1)
 
     @property
     def readers(self) -> list[Reader]:

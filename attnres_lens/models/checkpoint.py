@@ -53,7 +53,8 @@ def load_checkpoint(path: str | os.PathLike[str]) -> Transformer:
             raise InputError(f"{path} is in checkpoint format {header['format_version']}. Upgrade attnres-lens.")
         with torch.device("meta"):  # draws no random numbers
             model = Transformer(ModelConfig(**header["model"]))
-        weights = load_file(path / WEIGHTS_FILE)
+        # Copied, since tensors mapped from the file are not aligned, and would round differently.
+        weights = {name: it.clone() for name, it in load_file(path / WEIGHTS_FILE).items()}
         if model.config.tie_embeddings:
             weights["head.weight"] = weights["embed.weight"] = torch.nn.Parameter(weights["embed.weight"])
         model.load_state_dict(weights, assign=True)

@@ -5,7 +5,13 @@ from typing import Literal, get_args
 
 from attnres_lens.errors import InputError, require_count
 
-Residual = Literal["standard", "full", "block"]
+Residual = Literal["standard", "full", "block", "denseformer", "highway", "hc", "mhc"]
+
+#: The built-in schemes, and those added by `register_scheme`.
+RESIDUALS: list[str] = list(get_args(Residual))
+Gate = Literal["softmax", "sigmoid"]
+QueryKind = Literal["learned", "input", "static"]
+ABLATIONS = ("depth_gate", "key_norm", "depth_heads", "query", "window")
 
 #: The file that marks a folder as one of our checkpoints, and the value of its "format" key.
 CONFIG_FILE = "config.json"
@@ -16,7 +22,7 @@ CHECKPOINT_FORMAT = "attnres-lens"
 class ModelConfig:
     """A PreNorm decoder with RMSNorm, rotary attention and SwiGLU."""
 
-    residual: Residual = "block"
+    residual: Residual | str = "block"
     """How a sublayer's input is built from earlier outputs."""
     block_size: int = 4
     """Sublayers (not layers) per block. Only the block scheme uses it."""
@@ -36,14 +42,43 @@ class ModelConfig:
     """Base of the rotary frequencies."""
     tie_embeddings: bool = False
     """Use the embedding matrix as the output head."""
+    n_streams: int = 4
+    """Parallel streams. Only hc and mhc use it."""
+    depth_gate: Gate = "softmax"
+    """Ablation of AttnRes: what turns logits into weights."""
+    key_norm: bool = True
+    """Ablation of AttnRes: without it, logits are taken on the raw blocks."""
+    depth_heads: int = 1
+    """Ablation of AttnRes: groups of channels, each with weights of its own."""
+    query: QueryKind = "learned"
+    """Ablation of AttnRes: input projects the query from the newest block; static learns the logits themselves."""
+    window: int | None = None
+    """Ablation of Full AttnRes: read only the embedding and this many of the latest outputs."""
+
+    @property
+    def n_sublayers(self) -> int:
+        return 2 * self.n_layers
+
+    @property
+    def sublayers_per_block(self) -> int:
+        return 1 if self.residual == "full" else self.block_size
+
+    @property
+    def ablations(self) -> list[str]:
+        """The fields in which this AttnRes departs from the paper's."""
+        return [name for name in ABLATIONS if getattr(self, name) != getattr(ModelConfig, name)]
 
     def __post_init__(self) -> None:
-        if self.residual not in get_args(Residual):
-            raise InputError(f"residual must be one of {', '.join(get_args(Residual))}; got {self.residual!r}.")
-        for name in ("block_size", "n_layers", "d_model", "n_heads", "vocab_size"):
+        choices = {"residual": RESIDUALS, "depth_gate": get_args(Gate), "query": get_args(QueryKind)}
+        for name, allowed in (choices | dict.fromkeys(("key_norm", "tie_embeddings"), (True, False))).items():
+            if getattr(self, name) not in allowed:
+                raise InputError(f"{name} must be one of {', '.join(map(str, allowed))}; got {getattr(self, name)!r}.")
+        for name in ("block_size", "n_layers", "d_model", "n_heads", "vocab_size", "n_streams", "depth_heads"):
             require_count(name, getattr(self, name))
-        if self.d_mlp is not None:
-            require_count("d_mlp", self.d_mlp)
+        for name in ("d_mlp", "window"):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name))
+        self._check_ablations()
         if self.d_model % (2 * self.n_heads):
             raise InputError(
                 f"Rotary attention needs heads of even width, so d_model must be a multiple of 2 × n_heads; "
@@ -53,3 +88,15 @@ class ModelConfig:
             raise InputError(
                 f"norm_eps must be at least 0 and rope_base above 0; got {self.norm_eps} and {self.rope_base}."
             )
+
+    def _check_ablations(self) -> None:
+        if self.ablations and self.residual not in ("full", "block"):
+            raise InputError(
+                f"{', '.join(self.ablations)} can be set only for residual full or block; got {self.residual!r}."
+            )
+        if self.window is not None and self.residual != "full":
+            raise InputError("window counts single outputs, which blocks do not keep apart. Use residual full.")
+        if self.query == "static" and not self.key_norm:
+            raise InputError("Static logits have no keys, so key_norm=False would change nothing. Leave one out.")
+        if self.d_model % self.depth_heads:
+            raise InputError(f"depth_heads must divide d_model; got {self.depth_heads} and {self.d_model}.")

@@ -17,7 +17,7 @@ from attnres_lens.hooks.wiring import block_name
 from attnres_lens.schema import EMBED
 
 COMMON_EPS = (1e-6, 1e-5, 1e-8, float(np.finfo(np.float32).eps), 1e-12, 0.0)
-MAX_QUERY_PARTS = 8
+MAX_PAIRED = 8  # among more parameters than this, a gain is paired only with the vectors of its own module
 QUERY_MARGIN = 0.03  # allows for another eps in the key norm; a wrong product misses by a tenth or more
 
 
@@ -193,10 +193,20 @@ class Mixes:
 
         A column of a matrix, or a gain of 1 + w, can prove a softmax but has no name in a wiring.
         """
+        own = [*self.mixer_parameters(read), *filter(None, [read.view.gain])]
+        groups: dict[str, list[str]] = {}
+        for name in own:
+            groups.setdefault(name.rpartition(".")[0] if len(own) > MAX_PAIRED else "", []).append(name)
+        choices = [it for group in groups.values() for it in self._factors(group)]
+        names = [tuple(sorted(name for name, _ in it if name)) for it in choices]
+        names = [named if len(named) == len(it) else () for named, it in zip(names, choices, strict=True)]
+        return names, np.array([np.prod([vector for _, vector in it], axis=0) for it in choices])
+
+    def _factors(self, names: list[str]) -> list[list[tuple[str | None, np.ndarray]]]:
         width = self.scene.width
         parts: list[tuple[str | None, np.ndarray]] = []
         gains: list[tuple[str | None, np.ndarray]] = []
-        for name in [*self.mixer_parameters(read)[:MAX_QUERY_PARTS], *filter(None, [read.view.gain])]:
+        for name in names:
             weight = self.scene.trace.weights[name].detach().cpu().double().numpy()
             if weight.size == width:
                 parts += [(name, weight.ravel())]
@@ -205,10 +215,8 @@ class Mixes:
                 parts += [(f"{name}[{index}]", row) for index, row in enumerate(weight.reshape(-1, width))]
             elif weight.ndim == 2 and len(weight) == width != weight.shape[1]:
                 parts += [(None, column) for column in weight.T]
-        choices = [[it] for it in parts] + [[it, gain] for it in parts for gain in gains if it[1] is not gain[1]]
-        names = [tuple(sorted(name for name, _ in it if name)) for it in choices]
-        names = [named if len(named) == len(it) else () for named, it in zip(names, choices, strict=True)]
-        return names, np.array([np.prod([vector for _, vector in it], axis=0) for it in choices])
+        gains = gains[: 2 * MAX_PAIRED]
+        return [[it] for it in parts] + [[it, gain] for it in parts for gain in gains if it[1] is not gain[1]]
 
     def zeroes_the_past(self) -> list[int]:
         """Readers that take nothing from the embedding: the sign of sources hooked after their residual add."""

@@ -1,0 +1,1 @@
+"""Residual schemes: how a sublayer's input is built from earlier outputs."""

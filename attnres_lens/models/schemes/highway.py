@@ -1,0 +1,33 @@
+"""The Highway residual (Srivastava et al., arXiv:1505.00387), with one gate per token."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from attnres_lens.hooks.parameters import wide
+from attnres_lens.models.config import ModelConfig
+from attnres_lens.models.schemes.interface import Scheme, State
+from attnres_lens.models.schemes.products import key_logits
+
+
+class Highway(Scheme):
+    """`h ← (1 − g) h + g v`, with `g = sigmoid(gate · RMSNorm(h) + bias)`.
+
+    At the start, the n-th source's gate is 1/n. So h is the mean of the sources, which a PreNorm cannot tell from
+    their sum.
+    """
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.eps = config.norm_eps
+        self.gates = nn.ParameterList(torch.zeros(config.d_model) for _ in range(config.n_sublayers))
+        self.biases = nn.ParameterList(torch.full((1,), -math.log(index + 1)) for index in range(config.n_sublayers))
+
+    def read(self, state: State, index: int) -> tuple[Tensor, State]:
+        return state[0], state
+
+    def write(self, state: State, output: Tensor, index: int) -> State:
+        (h,) = state
+        gate = (key_logits(h, self.gates[index][None], self.eps)[0] + self.biases[index]).sigmoid()[..., None]
+        return [wide(h).lerp(output.to(gate.dtype), gate).to(h.dtype)]
