@@ -24,7 +24,7 @@ def torchrun(*arguments):
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     done = subprocess.run(
-        [*command, f"--master-port={port}", "-m", *map(str, arguments)],
+        [*command, f"--master-port={port}", *map(str, arguments)],
         env=os.environ | loopback | {"PYTHONPATH": str(Path(__file__).parent), "CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
         text=True,
@@ -36,7 +36,7 @@ def torchrun(*arguments):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    torchrun("workers.ranks", folder)
+    torchrun("-m", "workers.ranks", folder)
     return folder
 
 
@@ -69,12 +69,12 @@ def test_a_failing_writer_or_rank_stops_nobody(folder):
 
 def test_train_under_torchrun_resumes_to_the_same_weights(tmp_path):
     arguments = ["train", __file__, "--steps=6", "--every=2", "--checkpoint-every=3", "--n-layers=2", "--device=cpu"]
-    torchrun("attnres_lens", *arguments, "--out", tmp_path / "two.zarr")
+    torchrun("-m", "attnres_lens", *arguments, "--out", tmp_path / "two.zarr")
     unbroken = al.load_model(tmp_path / "two.checkpoints" / "checkpoint-6")
     depth = al.open_run(tmp_path / "two.zarr")["depth"].to_dataset().load()
 
     shutil.rmtree(tmp_path / "two.checkpoints" / "checkpoint-6")
-    torchrun("attnres_lens", *arguments, "--out", tmp_path / "two.zarr", "--resume")
+    torchrun("-m", "attnres_lens", *arguments, "--out", tmp_path / "two.zarr", "--resume")
     assert_same_weights(al.load_model(tmp_path / "two.checkpoints" / "checkpoint-6"), unbroken)
     assert_same_record(al.open_run(tmp_path / "two.zarr")["depth"].to_dataset(), depth, rtol=0, atol=0)
 

@@ -118,7 +118,8 @@ def _parse(top: dict[str, Any], path: Path, data: Path | None) -> Study:
 
 
 def _trial(arm: str, labels: tuple[str, ...], parts: list[dict[str, Any]], shared: dict[str, Any], seed: int) -> Trial:
-    point, own = ", ".join(labels), {}
+    point = ", ".join(labels)
+    own: dict[str, Any] = {}
     where = f"{arm!r} at {point!r}" if point else repr(arm)
     for part in parts:
         if twice := part.keys() & own.keys():
