@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -29,9 +31,10 @@ def test_mixing_has_a_panel_before_attention_and_one_before_the_mlp(records):
 
 
 def test_block_boundaries_are_drawn_only_where_there_are_blocks(records):
-    lines = [it for it in al.plot.mixing(records["block"]).layout.shapes if it.xref == "x"]
-    assert [it.x0 for it in lines if it.x0 == it.x1] == [0.5, 4.5]
-    assert [it.y0 for it in lines if it.y0 == it.y1] == [1.5, 2.5]
+    (shape,) = [it for it in al.plot.mixing(records["block"]).layout.shapes if it.xref == "x"]
+    lines = np.array(re.findall(r"-?[\d.]+", shape.path), float).reshape(-1, 4)
+    assert [x0 for x0, _, x1, _ in lines if x0 == x1] == [0.5, 4.5]
+    assert [y0 for _, y0, _, y1 in lines if y0 == y1] == [1.5, 2.5]
     assert not al.plot.mixing(records["gpt2"]).layout.shapes and not al.plot.mixing(records["full"]).layout.shapes
 
 

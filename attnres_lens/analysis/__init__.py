@@ -1,22 +1,36 @@
 """From records to numbers: xarray in, xarray out. Nothing here opens a file or draws."""
 
+from attnres_lens.analysis.catalog import QUANTITIES
+from attnres_lens.analysis.claims import scorecard
 from attnres_lens.analysis.costs import cost_table
 from attnres_lens.analysis.dilution import embedding_contribution, headline, newest_contribution
+from attnres_lens.analysis.health import findings
+from attnres_lens.analysis.joining import caveats
+from attnres_lens.analysis.queries import align, difference, drift, history, measure
 from attnres_lens.analysis.scaling import compute_multiplier, fit_scaling
 from attnres_lens.analysis.seeds import group_seeds, seed_band, settings
 from attnres_lens.analysis.selection import by_name, record_at, records, steps
 
 __all__ = [
+    "QUANTITIES",
+    "align",
     "by_name",
+    "caveats",
     "compute_multiplier",
     "cost_table",
+    "difference",
+    "drift",
     "embedding_contribution",
+    "findings",
     "fit_scaling",
     "group_seeds",
     "headline",
+    "history",
+    "measure",
     "newest_contribution",
     "record_at",
     "records",
+    "scorecard",
     "seed_band",
     "settings",
     "steps",

@@ -1,6 +1,7 @@
 """What each residual scheme moves and keeps, by the formulas of arXiv:2603.15031. Nothing here is measured."""
 
 import math
+from collections.abc import Sequence
 
 import xarray as xr
 
@@ -39,7 +40,7 @@ def cost_table(
         """A stream is handed over once per stage. Blocks pile up, so one stage's are sent `sends` times in all."""
         return [(stages - 1) * d, sends * n_blocks / stages * d, sends * n_sublayers / stages * d, (stages - 1) * m * d]
 
-    columns = {
+    columns: dict[str, tuple[Sequence[float], str, str]] = {
         "memory_traffic": (traffic, "memory traffic", "values per token and sublayer"),
         "block_memory": ([it * tokens * d * bytes_per_value for it in kept], "memory of blocks or streams", "bytes"),
         "pipeline_traffic": (pipeline(stages * (stages - 1) / 2), "pipeline traffic", "values per token"),

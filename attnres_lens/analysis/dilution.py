@@ -1,7 +1,9 @@
-"""How much of a reader's input comes from the newest source, and from the embedding."""
+"""How the stream and the gradients change with depth, and what the newest source and the embedding add."""
 
+import numpy as np
 import xarray as xr
 
+from attnres_lens.analysis.weights import bare
 from attnres_lens.schema import EMBED
 
 
@@ -39,3 +41,28 @@ def headline(record: xr.Dataset) -> dict[str, float]:
     if "alpha_entropy" in record:
         numbers["alpha_entropy"] = record["alpha_entropy"].where(choosing).mean()
     return {name: float(value) for name, value in numbers.items()}
+
+
+def growth(record: xr.Dataset) -> xr.DataArray:
+    size = bare(record["input_rms"])
+    x = xr.DataArray(np.log(record["reader_depth"].values + 1.0), dims="reader")
+    x = x - x.mean()
+    return (x * xr.ufuncs.log(size.where(size > 0))).sum("reader", skipna=False) / (x**2).sum()
+
+
+def block_growth(record: xr.Dataset) -> xr.DataArray:
+    sums = bare(record["block_rms"]).isel(source=slice(1, None))
+    half = max(1, sums.sizes["source"] // 2)
+    early, late = (sums.isel(source=it).max("source", skipna=False) for it in (slice(half), slice(-half, None)))
+    return late / early.where(early > 0)
+
+
+def gradient_evenness(record: xr.Dataset) -> xr.DataArray:
+    # Kind by kind, since attention and MLPs have different numbers of parameters.
+    kinds = record["source_kind"].values[1:]
+    scores = []
+    for kind in dict.fromkeys(kinds):
+        norms = bare(record["param_grad_norm"]).isel(source=1 + np.flatnonzero(kinds == kind))
+        squares = (norms**2).mean("source", skipna=False)
+        scores.append(norms.mean("source", skipna=False) ** 2 / squares.where(squares > 0))
+    return xr.concat(scores, "kind").mean("kind", skipna=False)

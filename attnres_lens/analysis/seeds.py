@@ -8,7 +8,7 @@ from typing import Any
 
 import xarray as xr
 
-from attnres_lens.analysis.selection import Data, Run, by_name
+from attnres_lens.analysis.selection import Data, Run, attributes, by_name
 from attnres_lens.errors import InputError
 
 Groups = Mapping[str, Sequence[str]]
@@ -20,7 +20,7 @@ _SEED = re.compile(r"(^|[._])seed$")
 
 def settings(run: Run) -> dict[str, Any]:
     """The model's and the training's settings in one flat dict, with the training's `config` on top."""
-    attrs = (run.root if isinstance(run, xr.DataTree) else run).attrs
+    attrs = attributes(run)
     model = attrs.get("model", {})
     about = {f"model.{key}": model[key] for key in ("class", "name", "architecture") if model.get(key)}
     return about | dict(_flat(model.get("config", {}))) | dict(_flat(attrs.get("config", {})))
@@ -38,6 +38,10 @@ def without_seeds(run: Run) -> dict[str, Any]:
     return {key: value for key, value in settings(run).items() if not _SEED.search(key)}
 
 
+def seeds_of(run: Run) -> list[Any]:
+    return [value for key, value in sorted(settings(run).items()) if _SEED.search(key) and value is not None]
+
+
 def group_seeds(data: Data) -> dict[str, list[str]]:
     """The runs' names, by group. Runs share a group if their stored settings differ in `seed` and in nothing else.
 
@@ -46,7 +50,7 @@ def group_seeds(data: Data) -> dict[str, list[str]]:
     runs = by_name(data)
     groups: dict[str, dict[str, str]] = {}
     for name, run in runs.items():
-        seeds = [value for key, value in sorted(settings(run).items()) if _SEED.search(key) and value is not None]
+        seeds = seeds_of(run)
         key = json.dumps(without_seeds(run), sort_keys=True, default=str)
         if not seeds or repr(seeds) in groups.get(key, {}):
             key = f"alone {name}"

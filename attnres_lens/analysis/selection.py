@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import PurePath
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -24,15 +25,24 @@ def by_name(data: Data) -> dict[str, Run]:
     return {str(name): run for name, run in data.items() if isinstance(run, Run)}
 
 
-def _depth(run: Run) -> xr.Dataset | None:
+def is_lone(data: Data) -> bool:
+    return isinstance(data, xr.Dataset | xr.DataTree)
+
+
+def attributes(run: Run) -> dict[Any, Any]:
+    return (run.root if isinstance(run, xr.DataTree) else run).attrs
+
+
+def group(run: Run, name: str) -> xr.Dataset | None:
+    """One of a run's groups, with the run's attributes. A record is its own `depth`."""
     if isinstance(run, xr.Dataset):
-        return run
-    return run.root["depth"].to_dataset() if "depth" in run.root.children else None
+        return run if name == "depth" else None
+    return run.root[name].to_dataset().assign_attrs(run.root.attrs) if name in run.root.children else None
 
 
 def steps(data: Data) -> list[int]:
     """Every step at which any of the runs has a record."""
-    depths = [_depth(run) for run in by_name(data).values()]
+    depths = [group(run, "depth") for run in by_name(data).values()]
     return sorted(
         {int(step) for it in depths if it is not None and "step" in it.coords for step in np.atleast_1d(it["step"])}
     )
@@ -40,12 +50,13 @@ def steps(data: Data) -> list[int]:
 
 def record_at(run: Run, step: int | None = None) -> xr.Dataset | None:
     """The latest record at or before `step`, or the first if all come later; None if there is none. Still lazy."""
-    depth = _depth(run)
+    depth = group(run, "depth")
     if depth is None or "step" not in depth.dims:
         return depth
     if not depth.sizes["step"]:
         return None
-    if depth["step"].values.tolist() == [0] and "train_grad_norm" not in depth:
+    is_recorded = "train_grad_norm" in depth or "every" in depth.attrs.get("measurement", {})
+    if depth["step"].values.tolist() == [0] and not is_recorded:
         return depth.isel(step=0, drop=True)  # one look at a model, which "step 0" would call untrained
     index = -1 if step is None else max(0, int(np.searchsorted(depth["step"], step, side="right")) - 1)
     return depth.isel(step=index)

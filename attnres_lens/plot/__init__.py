@@ -1,9 +1,28 @@
 """Plotly figures of a record, a run, or several runs by name. A figure is returned, never shown."""
 
-from attnres_lens.plot.curves import loss
-from attnres_lens.plot.heatmaps import alpha, contribution, mixing
-from attnres_lens.plot.profiles import dilution, gradients
-from attnres_lens.plot.studies import costs, scaling
+from attnres_lens.plot.curves import drift, history, loss
+from attnres_lens.plot.heatmaps import alpha, contribution, difference, heatmap, mixing
+from attnres_lens.plot.profiles import dilution, dynamics, gradients, profile
+from attnres_lens.plot.studies import costs, scaling, scorecard
 from attnres_lens.plot.theme import run_colors
+from attnres_lens.plot.timelines import depth_by_step
 
-__all__ = ["alpha", "contribution", "costs", "dilution", "gradients", "loss", "mixing", "run_colors", "scaling"]
+__all__ = [
+    "alpha",
+    "contribution",
+    "costs",
+    "depth_by_step",
+    "difference",
+    "dilution",
+    "drift",
+    "dynamics",
+    "gradients",
+    "heatmap",
+    "history",
+    "loss",
+    "mixing",
+    "profile",
+    "run_colors",
+    "scaling",
+    "scorecard",
+]

@@ -1,71 +1,166 @@
-"""Curves over training steps."""
+"""Curves over training."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import cycle
+from typing import Literal
 
 import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
 
-from attnres_lens.analysis.selection import Data, Run, by_name
+from attnres_lens.analysis.evaluation import LIMIT, LOGGED, as_list, each_over, logged, over_steps
+from attnres_lens.analysis.queries import each_drift
+from attnres_lens.analysis.regrouping import ALL, regroup
+from attnres_lens.analysis.selection import Data, Run
 from attnres_lens.errors import InputError
 from attnres_lens.plot import theme
+from attnres_lens.plot.grid import Grid, Spec
+from attnres_lens.plot.lines import Cast, Colors, Line, Seeds, in_rows, require_numbers
+
+Along = Literal["step", "tokens_seen"]
 
 MAX_POINTS = 2000
+PANEL_HEIGHT = 220
 DASHES = ("solid", "dash", "dot", "dashdot")
+OF_RECORD = "loss of the record"
 
 
-def loss(data: Data, *, colors: Mapping[str, str] | None = None) -> go.Figure:
+def history(
+    data: Data,
+    names: str | Sequence[str],
+    *,
+    along: Along = "step",
+    log: bool = False,
+    limit: int | None = LIMIT,
+    seeds: Seeds = False,
+    colors: Colors = None,
+    **labels: str,
+) -> go.Figure:
+    """Any quantities over training, with a panel each. A dotted line is the value under uniform weights.
+
+    `labels` choose a cell, as in `reader="final", source="embed"`, or a kind or a statistic. Without them, a value per
+    reader or per source is averaged over depth.
+    """
+    names, cast = as_list(names), Cast(data, seeds, colors)
+    grid = Grid(in_rows(len(names)), PANEL_HEIGHT)
+    for panel, name in enumerate(names):
+        parts = each_over(cast.runs, name, limit, None, {"stat": "median"} | labels)
+        sample = next(iter(parts.values()))[name]
+        require_numbers(name, sample)
+        left = [str(it) for it in sample.dims if it != "step"]
+        chosen = [f"{dim} {theme.literal(label)}" for dim, label in labels.items() if dim != "stat"]
+        if left in (["reader"], ["source"]) and not chosen:
+            parts = {key: regroup(it, "kind").sel(kind=ALL) for key, it in parts.items()}
+            chosen = ["mean over depth"]
+        elif left:
+            raise InputError(f"A curve of {name} needs a choice of {' and '.join(left)}, as in {left[0]}=….")
+        title = " · ".join([theme.heading(sample.attrs.get("long_name", name)), *chosen])
+        _panel(grid, panel, cast.lines(parts, name), along, title, theme.axis_name(name, sample), log)
+    return grid.figure()
+
+
+def drift(data: Data, *, limit: int | None = LIMIT, seeds: Seeds = False, colors: Colors = None) -> go.Figure:
+    """How far the mixing pattern is from its first and from its last record, and where it settles."""
+    cast, grid = Cast(data, seeds, colors), Grid([2], PANEL_HEIGHT)
+    parts = each_drift(cast.runs, limit)
+    for panel, (name, end) in enumerate({"from_first": "first", "to_last": "last"}.items()):
+        title = theme.heading(f"distance from the {end} record")
+        _panel(grid, panel, cast.lines(parts, name), "step", title, "share that differs", False)
+    for line in cast.lines(parts, "to_last"):
+        settled = np.max([it["settled_step"].item() for it in line.parts])
+        if settled in line.values["step"].values:
+            marker = {"symbol": "diamond", "size": 11, "color": line.color}
+            spot = {"x": [settled], "y": [line.values["mean"].sel(step=settled).item()], "hovertemplate": "step %{x}"}
+            grid.add(1, spot | {"name": "settled", "mode": "markers", "marker": marker, "showlegend": False})
+            grid.explain("settled", {"mode": "markers", "marker": marker | {"color": theme.MUTED}})
+    return grid.figure()
+
+
+def loss(data: Data, *, along: Along = "step", seeds: Seeds = False, colors: Colors = None) -> go.Figure:
     """Each logged scalar with "loss" in its name or, for a run without any, the loss of its records."""
-    runs = by_name(data)
-    colors = theme.run_colors(runs) | dict(colors or {})
-    figure = go.Figure()
-    for name, run in runs.items():
-        curves = sorted(_losses(run), key=lambda it: it[1].size)
-        dashes = cycle(DASHES)
-        for label, values in curves:
-            # Beside a sparse held-out curve, the dense training loss is the background.
-            is_background = values.size > 4 * curves[0][1].size
-            values = _thinned(values)
-            figure.add_scatter(
-                x=values["step"].values,
-                y=values.values,
-                name=f"{theme.literal(name)} · {theme.literal(label)}",
-                mode="lines+markers" if values.size < 60 and not is_background else "lines",
-                line={
-                    "color": colors[name],
-                    "width": 1 if is_background else 2,
-                    "dash": None if is_background else next(dashes),
-                },
-                marker={"size": 5},
-                opacity=0.35 if is_background else 1,
-                hovertemplate="step %{x}: %{y:.4f}",
-            )
-    if not figure.data:
+    cast, grid = Cast(data, seeds, colors), Grid([1], 300)
+    curves = _losses(cast)
+    if not curves:
         raise InputError("There is no loss to plot. Log one with rec.log(step, loss=loss).")
-    figure.update_layout(xaxis_title="step", yaxis_title="loss")
-    legend = {"orientation": "v", "x": 1.01, "y": 1, "yref": "paper"}
-    return theme.finish(figure, 380, legend=legend, margin={"t": 15})
+    sparsest = min(it.values.sizes["step"] for it in next(iter(curves.values())))
+    dashes = cycle(DASHES)
+    for label, lines in curves.items():
+        # Beside a sparse held-out curve, the dense training loss is the background.
+        is_background = label != next(iter(curves)) and min(it.values.sizes["step"] for it in lines) > 4 * sparsest
+        style: Spec = {"line": {"width": 1}, "opacity": 0.35} if is_background else {"line": {"dash": next(dashes)}}
+        for line in lines:
+            _draw(grid, 0, line, along, style | ({"mode": "lines"} if is_background else {}), f" · {label}")
+        if len(curves) > 1:
+            grid.explain(label, style | {"mode": "lines", "line": style["line"] | {"color": theme.MUTED}})
+    grid.frame(0, "", theme.titled(along.replace("_", " ")), theme.titled("loss" if len(curves) > 1 else label))
+    return grid.figure()
 
 
-def _losses(run: Run) -> Iterator[tuple[str, xr.DataArray]]:
-    groups = (
-        {name: it.to_dataset() for name, it in run.children.items()} if isinstance(run, xr.DataTree) else {"depth": run}
-    )
-    logged = {str(it.attrs.get("long_name", key)): it for key, it in groups.get("scalars", xr.Dataset()).items()}
-    curves = {label: it for label, it in logged.items() if "loss" in label.lower() and "scale" not in label.lower()}
-    if not curves and "depth" in groups and "step" in groups["depth"]["loss"].dims:
-        curves = {"loss of the record": groups["depth"]["loss"]}
-    for label, values in curves.items():
-        if (known := values.compute().dropna("step")).size:
-            yield label, known
+def main_loss(grid: Grid, panel: int, cast: Cast) -> None:
+    """One kind of loss: of those that most runs have, the sparsest, which is the held-out one if there is any."""
+    curves = _losses(cast)
+    label = max(curves, key=lambda it: len(curves[it]), default="loss")
+    for line in curves.get(label, []):
+        _draw(grid, panel, line, "step", {"showlegend": False, "mode": "lines"})
+    grid.frame(panel, theme.heading("loss"), theme.titled("step"), theme.titled(label))
+    if not curves:
+        grid.note(panel, "no loss over steps")
 
 
-def _thinned(values: xr.DataArray) -> xr.DataArray:
-    """Each stretch's least and greatest point, so that spikes survive, and the two ends."""
+def _losses(cast: Cast) -> dict[str, list[Line]]:
+    """By a label that is safe for plotly, the sparsest first."""
+    parts: dict[str, dict[str, xr.Dataset]] = {}
+    for key, run in cast.runs.items():
+        for label, part in _losses_of(run).items():
+            parts.setdefault(theme.literal(label), {})[key] = part
+    order = sorted(parts, key=lambda label: np.median([it.sizes["step"] for it in parts[label].values()]))
+    return {label: list(cast.lines(parts[label], "loss")) for label in order}
+
+
+def _losses_of(run: Run) -> dict[str, xr.Dataset]:
+    names = {it: LOGGED + it for it in logged(run) if "loss" in it.lower() and "scale" not in it.lower()}
+    parts = {label: (over_steps(run, it, None, None, {}), it) for label, it in (names or {OF_RECORD: "loss"}).items()}
+    return {label: it.rename({name: "loss"}) for label, (it, name) in parts.items() if it and it[name].count()}
+
+
+def _panel(grid: Grid, panel: int, lines: Iterable[Line], along: Along, title: str, axis: str, log: bool) -> None:
+    shown = np.concatenate([_draw(grid, panel, line, along, {}) for line in lines])
+    yaxis = theme.scale_axis(log, shown) if log or not _is_lively(shown) else {}
+    grid.frame(panel, title, theme.titled(along.replace("_", " ")), yaxis | theme.titled(axis))
+    if not np.isfinite(shown).any():
+        grid.note(panel, "no values")
+
+
+def _is_lively(values: np.ndarray) -> bool:
+    """If not, the axis starts at 0, so that rounding noise around a constant cannot fill it."""
+    known = values[np.isfinite(values)]
+    return bool(known.size and np.ptp(known) > 0.01 * abs(known).max())
+
+
+def _draw(grid: Grid, panel: int, line: Line, along: Along, style: Spec, note: str = "") -> np.ndarray:
+    if along not in ("step", "tokens_seen"):
+        raise InputError(f"along must be step or tokens_seen; got {along!r}.")
+    line = replace(line, values=line.values.isel(step=_thinned(line.values["mean"].values)))
+    x = line.values["step"].values
+    if along == "tokens_seen":
+        x = line.parts[0]["tokens_seen"].sel(step=x).values
+        if np.isnan(x).all():
+            raise InputError(f"{line.label} does not say how many tokens it has seen. Plot it along step.")
+    plain = {
+        "mode": "lines+markers" if len(x) < 25 else "lines",
+        "marker": {"size": 4},
+        "hovertemplate": f"{along.replace('_', ' ')} %{{x:,}}{note}: %{{y:.4g}}",
+    }
+    line.draw(grid, panel, x, plain | style)
+    return line.values["mean"].values.astype(float)
+
+
+def _thinned(values: np.ndarray) -> np.ndarray:
+    """The places of each stretch's least and greatest point, so that spikes survive, and of the two ends."""
     if values.size <= MAX_POINTS:
-        return values
-    stretches = np.array_split(np.arange(values.size), MAX_POINTS // 2 - 1)
-    numbers = values.values
-    extremes = [it[pick(numbers[it])] for it in stretches for pick in (np.argmin, np.argmax)]
-    return values.isel(step=np.unique([0, *extremes, values.size - 1]))
+        return np.arange(values.size)
+    width = -(-values.size // (MAX_POINTS // 2 - 1))
+    stretches = np.pad(values, (0, -values.size % width), mode="edge").reshape(-1, width)
+    extremes = np.arange(len(stretches)) * width + [stretches.argmin(axis=1), stretches.argmax(axis=1)]
+    return np.unique(np.r_[0, extremes.ravel(), values.size - 1].clip(max=values.size - 1))

@@ -53,9 +53,14 @@ class Grid:
             self._listed.add(trace["name"])
         self.traces.append(trace)
 
+    def explain(self, name: str, style: Spec) -> None:
+        """A legend entry for a kind of mark, after those of the runs."""
+        if name not in self._listed:
+            self.add(0, style | {"name": name, "x": [None], "y": [None], "legendrank": 2000})
+
     def figure(self, **layout: Any) -> go.Figure:
         # Plotly grows the top margin for a legend above the panels, so one of any length fits.
-        legend = {"orientation": "h", "x": 0, "y": 1 + 30 / self.height, "yanchor": "bottom"}
+        legend = {"orientation": "h", "x": 0, "y": 1 + 30 / self.height, "yanchor": "bottom", "traceorder": "normal"}
         legend_height = 22 * (1 + sum(len(it) + 10 for it in self._listed) // 150) if self._listed else 0
         whole = {
             "template": theme.TEMPLATE,

@@ -1,199 +1,194 @@
 """Depth-mixing heatmaps: readers down, sources or blocks across, runs side by side on one colour scale."""
 
 import math
-from typing import Any
+from typing import Literal
 
 import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
-from plotly.subplots import make_subplots
 
-from attnres_lens.analysis.selection import Data, records
+from attnres_lens.analysis.evaluation import each_at
+from attnres_lens.analysis.joining import warn_if_unlike
+from attnres_lens.analysis.queries import subtract
+from attnres_lens.analysis.regrouping import visible
+from attnres_lens.analysis.selection import Data, Run, by_name, record_at, records
+from attnres_lens.analysis.weights import newest_places
 from attnres_lens.errors import InputError
-from attnres_lens.plot import theme
+from attnres_lens.plot import scales, theme
+from attnres_lens.plot.grid import Grid, Spec
+from attnres_lens.plot.scales import Scale
 from attnres_lens.schema import SIGNIFICANT, Status
 
+Across = Literal["source", "block"] | None
+
 RUNS_ACROSS = 3
-PANEL_HEIGHT = 200
-MAX_TICKS = 10
+PANEL_HEIGHT, LONE_HEIGHT = 200, 300
+SYMBOLS = {"mixing": "M", "contribution": "‖M v‖ / ‖h‖"}
+#: The least that a scale reaches.
+LEAST = dict.fromkeys(("mixing", "alpha", "contribution", "share", "query_similarity"), 1.0)
+LEAST |= {"mixing_std": 0.1, "alpha_std": 0.1}
+LEAST_DIFFERENCE = 0.05
+TRUST = ("status", "mixing_error", "unexplained", "unexplained_limit")
 
 
 def mixing(data: Data, step: int | None = None) -> go.Figure:
     """The mean mixing matrix M. A standard residual is 1 everywhere; cells that a reader cannot see are blank."""
-    return _heatmaps(records(data, step), "mixing", "M")
+    return heatmap(data, "mixing", step)
 
 
 def alpha(data: Data, step: int | None = None) -> go.Figure:
     """The mean softmax weight on each block, for the runs that have one."""
-    found = records(data, step)
-    with_alpha = {name: record for name, record in found.items() if "alpha" in record}
-    if found and not with_alpha:
-        raise InputError("There is no alpha here: only a softmax over blocks has one. Plot mixing instead.")
-    return _heatmaps(with_alpha, "alpha", "alpha")
+    return heatmap(data, "alpha", step)
 
 
 def contribution(data: Data, step: int | None = None) -> go.Figure:
     """What each source really adds to each reader, `‖M v‖ / ‖h‖`, which compares across schemes."""
-    return _heatmaps(records(data, step), "contribution", "‖M v‖ / ‖h‖")
+    return heatmap(data, "contribution", step)
 
 
-def _heatmaps(found: dict[str, xr.Dataset], variable: str, symbol: str) -> go.Figure:
-    if not found:
-        raise InputError("There is no record to plot yet.")
-    needed = [variable, "status", "mixing_error", "unexplained", "unexplained_limit"]
-    found = {name: record[needed].compute() for name, record in found.items()}
-    panels = 1 + any((it["reader_kind"] == "mlp").any() for it in found.values())
-    across = 2 if len(found) == 4 else min(len(found), RUNS_ACROSS)
-    bands = math.ceil(len(found) / across)
+def heatmap(data: Data, name: str, step: int | None = None, *, by: Across = None) -> go.Figure:
+    """Any matrix of `al.analysis.QUANTITIES`, for the runs that have it: as it is stored, by source or by block."""
+    runs = by_name(data)
+    parts = each_at(runs, name, step, by)
+    _require_matrix(next(iter(parts.values()))[name])
+    parts = {key: it.assign(_trust(runs[key], step)) for key, it in parts.items()}
+    values = np.concatenate([it[name].values.ravel() for it in parts.values()])
+    if name == "ratio_to_uniform":
+        scale = scales.ratio(values)
+    else:
+        signed = name == "query_similarity" or any(_has_negatives(it, name) for it in parts.values())
+        scale = scales.linear(values, LEAST.get(name, 0.0), signed)
+    titles = {key: f"<b>{theme.literal(key)}</b>{theme.at_step(it)}" for key, it in parts.items()}
+    for key, part in parts.items():
+        titles[key] += f" · mean of {heads} heads" if (heads := part[name].attrs.get("heads")) else ""
+    return _figure(parts, titles, name, scale, SYMBOLS.get(name, name))
+
+
+def difference(data: Data, name: str, step: int | None = None, *, by: Across = None) -> go.Figure:
+    """A matrix of the first of two runs minus the second's, on a diverging scale."""
+    warn_if_unlike(data)
+    part, found = subtract(data, name, step, by), records(data, step)
+    _require_matrix(part[name])
+    title = " − ".join(f"<b>{theme.literal(key)}</b>{theme.at_step(it)}" for key, it in found.items())
+    errors = [float(it["mixing_error"].fillna(0).max()) for it in found.values() if name in ("mixing", "alpha")]
+    scale = scales.linear(part[name].values, max(LEAST_DIFFERENCE, SIGNIFICANT * math.hypot(*errors)), True)
+    stretched = " · at equal relative depth" if len({it.sizes["source"] for it in found.values()}) > 1 else ""
+    figure = _figure({"difference": part}, {"difference": ""}, name, scale, f"Δ {SYMBOLS.get(name, name)}")
+    top = figure.layout.margin.t + 26
+    heading = {"text": title + stretched, "x": 0.5, "y": 1, "yanchor": "top", "pad": {"t": 8}, "font": {"size": 13}}
+    return figure.update_layout(title=heading, margin_t=top, height=figure.layout.height + 26)
+
+
+def _require_matrix(values: xr.DataArray) -> None:
+    if values.dims not in (("reader", "source"), ("reader", "block"), ("reader", "other_reader")):
+        raise InputError(f"{values.name} is not a matrix over readers. Plot its profile or its history.")
+
+
+def _trust(run: Run, step: int | None) -> dict[str, xr.Variable]:
+    record = record_at(run, step)
+    assert record is not None
+    return {it: record[it].variable.compute() for it in TRUST}
+
+
+def _has_negatives(part: xr.Dataset, name: str) -> bool:
+    noise = SIGNIFICANT * part["mixing_error"].fillna(0).values
+    is_like_mixing = "source" in part[name].dims
+    return bool((part[name].values < -(noise if is_like_mixing else noise.max(axis=1, keepdims=True)) - 1e-3).any())
+
+
+def _figure(parts: dict[str, xr.Dataset], titles: dict[str, str], name: str, scale: Scale, symbol: str) -> go.Figure:
+    is_split = name != "query_similarity" and any("mlp" in it["reader_kind"].values for it in parts.values())
+    panels, is_lone = 1 + is_split, len(parts) == 1
+    across = 2 if len(parts) == 4 else min(len(parts), RUNS_ACROSS)
     # A lone run has room for its two panels side by side.
-    rows, columns = (1, panels) if len(found) == 1 else (bands * panels, across)
-    height = 400 if len(found) == 1 else rows * (PANEL_HEIGHT + 80) + 40
-    figure = make_subplots(
-        rows, columns, horizontal_spacing=0.22 / columns, vertical_spacing=min(95 / height, 1 / rows)
-    )
-    shapes, titles = [], []
-    for index, (name, record) in enumerate(found.items()):
-        is_mlp = record["reader_kind"] == "mlp"
-        for panel, part in enumerate([record.isel(reader=~is_mlp), record.isel(reader=is_mlp)][:panels]):
-            row, column = (0, panel) if len(found) == 1 else (index // across * panels + panel, index % across)
-            number = row * columns + column + 1
-            axes = {"xaxis": f"x{number}", "yaxis": f"y{number}"} if number > 1 else {"xaxis": "x", "yaxis": "y"}
-            if part.sizes["reader"]:
-                figure.add_traces(
-                    [trace.update(axes) for trace in (_cells(name, part, variable), *_marks(part, variable))]
-                )
-                figure.update_xaxes(_labels(part[part[variable].dims[1]]), tickangle=-45, row=row + 1, col=column + 1)
-                figure.update_yaxes(_labels(part["reader"], reverse=True), row=row + 1, col=column + 1)
-                shapes += _boundaries(part, variable, axes)
-                titles.append(_title(name, part, axes))
-    listed: set[str] = set()
-    for trace in figure.select_traces({"type": "scatter"}):
-        trace.showlegend = trace.name not in listed
-        listed.add(trace.name)
-    bar = {
-        "title": {"text": symbol},
-        "thickness": 12,
-        "lenmode": "pixels",
-        "len": PANEL_HEIGHT + 30,
-        "y": 1,
-        "yanchor": "top",
+    rows = [panels] if is_lone else [across] * (math.ceil(len(parts) / across) * panels)
+    height = LONE_HEIGHT if is_lone or not is_split else PANEL_HEIGHT
+    grid = Grid(rows, height, gap=0.075)
+    for index, (key, whole) in enumerate(parts.items()):
+        is_mlp = (whole["reader_kind"].values == "mlp") & is_split
+        for half, readers in enumerate([~is_mlp, is_mlp][:panels]):
+            panel = half if is_lone else (index // across * panels + half) * across + index % across
+            if readers.any():
+                part = whole.isel(reader=readers)
+                for trace in (_cells(key, part, name, scale), *_marks(part, name)):
+                    grid.add(panel, trace)
+                axes = scales.labelled(part[part[name].dims[1]], False), scales.labelled(part["reader"], True)
+                grid.frame(panel, " · ".join(filter(None, (titles[key], _readers(part, name)))), *axes)
+                grid.layout["shapes"] += _boundaries(part, name, *grid.refs(panel))
+    return grid.figure(coloraxis=scale.axis(symbol, height))
+
+
+def _cells(key: str, part: xr.Dataset, name: str, scale: Scale) -> Spec:
+    values = part[name]
+    across, gap = str(values.dims[1]), 1 if values.shape[1] <= 40 else 0
+    cells, shown = scale.cells(values.values), scale.shown
+    if name == "mixing" and across == "source" and "mixing_error" in part and part["mixing_error"].max() > 0:
+        cells["customdata"] = part["mixing_error"].values.astype(np.float32)
+        shown += " (± %{customdata:.1g} per token)"
+    return cells | {
+        "type": "heatmap",
+        "x": scales.names(part[across]),
+        "y": scales.names(part["reader"]),
+        "name": theme.literal(key),
+        "coloraxis": "coloraxis",
+        "xgap": gap,
+        "ygap": gap,
+        "hoverongaps": False,
+        "hovertemplate": f"reader %{{y}}<br>{across.replace('_', ' ')} %{{x}}<br>{name} {shown}",
     }
-    coloraxis = _scale(found, variable) | {"colorbar": bar | {"outlinewidth": 0}}
-    margin = {"t": 70 if listed else 35}
-    return theme.finish(figure, height, shapes=shapes, annotations=titles, coloraxis=coloraxis, margin=margin)
 
 
-def _scale(found: dict[str, xr.Dataset], variable: str) -> dict[str, Any]:
-    """From 0 to at least 1, so that rounding noise around a constant cannot fill the scale and look like a pattern."""
-    peak = max(1.0, *(float(abs(it[variable]).fillna(0).max()) for it in found.values()))
-    peak = 1.0 if peak < 1.05 else peak
-    signed = variable == "mixing" and any(
-        (it["mixing"] < -SIGNIFICANT * it["mixing_error"] - 1e-3).any() for it in found.values()
-    )
-    colors = theme.DIVERGING if signed else theme.SEQUENTIAL
-    return {"colorscale": list(colors), "cmin": -peak if signed else 0.0, "cmax": peak}
-
-
-def _names(coordinate: xr.DataArray) -> list[str]:
-    return [theme.literal(it) for it in coordinate.values]
-
-
-def _cells(name: str, part: xr.Dataset, variable: str) -> go.Heatmap:
-    values = part[variable]
-    across = str(values.dims[1])
-    value = "%{z:.3f}" + (" (± %{customdata:.1g} per token)" if variable == "mixing" else "")
-    gap = 1 if values.shape[1] <= 40 else 0
-    return go.Heatmap(
-        z=values.values,
-        x=_names(part[across]),
-        y=_names(part["reader"]),
-        customdata=part["mixing_error"].values if variable == "mixing" else None,
-        name=theme.literal(name),
-        coloraxis="coloraxis",
-        xgap=gap,
-        ygap=gap,
-        hoverongaps=False,
-        hovertemplate=f"reader %{{y}}<br>{across} %{{x}}<br>{variable} {value}",
-    )
-
-
-def _marks(part: xr.Dataset, variable: str) -> list[go.Scatter]:
+def _marks(part: xr.Dataset, name: str) -> list[Spec]:
     """A blank cell means "not visible", so every other cell without a value, and each doubtful row, gets a sign."""
-    values = part[variable]
-    place = xr.DataArray(np.arange(values.shape[1]), dims=values.dims[1:])
-    visible = place < part["n_visible"] if variable == "alpha" else part["status"] != Status.NOT_VISIBLE
-    absent = values.isnull() & visible
-    diverged = (part["status"] == Status.NOT_FINITE).any("source")
-    doubtful = part["unexplained"] > part["unexplained_limit"]
+    values, across = part[name].values, part[name].dims[1]
+    if across == "source":
+        seen = visible(part).values
+        if name in ("share", "ratio_to_uniform"):  # which count only what can reach the reader
+            seen = seen & (np.arange(values.shape[1]) <= newest_places(part)[:, None])
+    else:
+        seen = np.arange(values.shape[1]) < (part["n_visible"].values[:, None] if across == "block" else np.inf)
+    absent = np.isnan(values) & seen
+    diverged = doubtful = np.zeros((len(values), 1), bool)
+    if "unexplained_limit" in part and across != "other_reader":
+        diverged = (part["status"].values == Status.NOT_FINITE).any(axis=1, keepdims=True)
+        doubtful = (part["unexplained"].values > part["unexplained_limit"].values)[:, None]
+    unknown = {"alpha": "unknown, or no softmax", "query_similarity": "a query is zero or unknown"}
     marks = [
-        (
-            "no value: cannot be known" if variable != "alpha" else "no value: unknown, or no softmax",
-            absent & ~diverged & ~doubtful,
-            "circle-open",
-            theme.MUTED,
-        ),
-        ("not finite", absent & diverged, "x", theme.ALERT),
-        ("row not explained by the sources", doubtful & visible, "line-ne-open", theme.ALERT),
+        (f"no value: {unknown.get(name, 'cannot be known')}", absent & ~diverged & ~doubtful, "circle-open"),
+        ("not finite", absent & diverged, "x"),
+        ("row not explained by the sources", doubtful & seen, "line-ne-open"),
     ]
     traces = []
-    for label, where, symbol, color in marks:
-        down, across = np.nonzero(where.transpose(*values.dims).values)
-        if len(down):
-            x, y = np.array(_names(part[values.dims[1]]))[across], np.array(_names(part["reader"]))[down]
+    for label, where, symbol in marks:
+        rows, columns = np.nonzero(where)
+        if len(rows):
+            x, y = np.array(scales.names(part[across]))[columns], np.array(scales.names(part["reader"]))[rows]
+            color = theme.MUTED if symbol == "circle-open" else theme.ALERT
             marker = {"symbol": symbol, "color": color, "size": max(2, min(8, 160 // values.shape[1]))}
-            traces.append(
-                go.Scatter(x=x, y=y, mode="markers", marker=marker, name=label, legendgroup=label, hoverinfo="name")
-            )
+            style = {"mode": "markers", "name": label, "legendgroup": label, "hoverinfo": "name"}
+            traces.append(style | {"x": x, "y": y, "marker": marker})
     return traces
 
 
-def _labels(coordinate: xr.DataArray, reverse: bool = False) -> dict[str, Any]:
-    names = _names(coordinate)
-    stride = math.ceil(len(names) / MAX_TICKS)
-    limits = [-0.5, len(names) - 0.5]
-    return {
-        "type": "category",
-        "categoryarray": names,
-        "tickvals": names[::stride],
-        "range": limits[::-1] if reverse else limits,
-        "tickfont": {"size": 10},
-        "showgrid": False,
-        "ticks": "outside",
-        "ticklen": 3,
-        "tickcolor": theme.MUTED,
-    }
-
-
-def _boundaries(part: xr.Dataset, variable: str, axes: dict[str, str]) -> list[dict[str, Any]]:
-    """Lines between blocks, unless every source is a block of its own."""
-    blocks = part["source_block"].values
-    if len(set(blocks)) in (1, len(blocks)):
+def _boundaries(part: xr.Dataset, name: str, xref: str, yref: str) -> list[Spec]:
+    """Lines between blocks, unless every source is a block of its own. One shape, since plotly is slow with many."""
+    blocks, across = part["source_block"].values, part[name].dims[1]
+    if len(set(blocks)) in (1, len(blocks)) or across == "other_reader":
         return []
-    style = {"type": "line", "xref": axes["xaxis"], "yref": axes["yaxis"], "line": {"color": "#4b5563", "width": 1.5}}
     depth = part["reader_depth"].values
-    reach = part["n_visible"].values if variable == "alpha" else depth + 1
+    reach = part["n_visible"].values if across == "block" else depth + 1
     # A reader belongs to the block that its sublayer writes to; the final one belongs to none.
     owners = np.append(blocks, "")[depth + 1]
-    lines: list[tuple] = [
-        (-0.5, reach[y + 1] - 0.5, y + 0.5, y + 0.5) for y in np.flatnonzero(owners[1:] != owners[:-1])
-    ]
-    for x in np.flatnonzero(blocks[1:] != blocks[:-1]) if variable != "alpha" else []:
-        lines += [(x + 0.5, x + 0.5, np.searchsorted(depth, x) - 0.5, len(depth) - 0.5)]
-    return [style | dict(zip(("x0", "x1", "y0", "y1"), line, strict=True)) for line in lines]
+    lines = [f"M-0.5,{y + 0.5}L{reach[y + 1] - 0.5},{y + 0.5}" for y in np.flatnonzero(owners[1:] != owners[:-1])]
+    for x in np.flatnonzero(blocks[1:] != blocks[:-1]) if across == "source" else []:
+        lines.append(f"M{x + 0.5},{np.searchsorted(depth, x) - 0.5}L{x + 0.5},{len(depth) - 0.5}")
+    line = {"color": "#4b5563", "width": 1.5 if len(blocks) <= 40 else 0.7}
+    return [{"type": "path", "path": "".join(lines), "xref": xref, "yref": yref, "line": line}] if lines else []
 
 
-def _title(name: str, part: xr.Dataset, axes: dict[str, str]) -> dict[str, Any]:
+def _readers(part: xr.Dataset, name: str) -> str:
+    if name == "query_similarity":
+        return ""
     kinds = [it for it in dict.fromkeys(part["reader_kind"].values.tolist()) if it != "final"]
     readers = "/".join({"attn": "attention", "mlp": "MLP"}.get(it, theme.literal(it)) for it in kinds)
-    hidden = " · scale by convention" if part["reader_normed"].any() else ""
-    return {
-        "text": f"<b>{theme.literal(name)}</b>{theme.at_step(part)} · pre-{readers}{hidden}",
-        "xref": f"{axes['xaxis']} domain",
-        "yref": f"{axes['yaxis']} domain",
-        "x": 0,
-        "y": 1,
-        "xanchor": "left",
-        "yanchor": "bottom",
-        "showarrow": False,
-        "font": {"size": 12},
-    }
+    return f"pre-{readers}{' · scale by convention' if part['reader_normed'].values.any() else ''}"

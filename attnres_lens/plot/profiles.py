@@ -1,28 +1,52 @@
-"""Depth profiles: one line per run, in a panel per quantity."""
+"""One step of each run: a panel per quantity, and in it a line over depth, or bars."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
-from plotly.subplots import make_subplots
 
-from attnres_lens.analysis import embedding_contribution, newest_contribution
-from attnres_lens.analysis.selection import Data, records
+from attnres_lens.analysis.evaluation import as_list, each_at
+from attnres_lens.analysis.selection import Data, record_at
 from attnres_lens.errors import InputError
-from attnres_lens.plot import theme
-from attnres_lens.schema import STATS, Stat
+from attnres_lens.plot import curves, theme
+from attnres_lens.plot.grid import Grid
+from attnres_lens.plot.lines import UNIFORM, Cast, Colors, Line, Seeds, in_rows, require_numbers, with_stat
+from attnres_lens.schema import Stat
 
-ROW_HEIGHT = 290
+PANEL_HEIGHT = 220
+TITLES = {
+    "input_rms": "reader's input h",
+    "output_rms": "sublayer's output v",
+    "block_rms": "running sum of the block",
+    "output_grad_rms": "gradient at the output, ∂loss/∂v",
+    "param_grad_norm": "gradient of the parameters",
+}
+AXES = dict.fromkeys(("newest_contribution", "embedding_contribution"), "‖M v‖ / ‖h‖")
 
 
-@dataclass(frozen=True)
-class Panel:
-    title: str
-    axis: str
-    values: Callable[[xr.Dataset], xr.DataArray]
-    log: bool
+def profile(
+    data: Data,
+    names: str | Sequence[str],
+    step: int | None = None,
+    *,
+    by_kind: bool = False,
+    stat: Stat = "median",
+    log: bool = False,
+    seeds: Seeds = False,
+    colors: Colors = None,
+) -> go.Figure:
+    """Any quantities with at most one value per reader, source or token. Dots mark the value under uniform weights.
+
+    `by_kind` shows means over pre-attention and pre-MLP readers. `seeds` draws each group's mean and range: True
+    groups by the stored settings, and a dict names the groups.
+    """
+    names, cast = as_list(names), Cast(data, seeds, colors)
+    grid = Grid(in_rows(len(names)), PANEL_HEIGHT)
+    for panel, name in enumerate(names):
+        parts = each_at(cast.runs, name, step, "kind" if by_kind else None)
+        _panel(grid, panel, cast, name, with_stat(parts, name, stat), log)
+    return grid.figure()
 
 
 def dilution(
@@ -31,19 +55,18 @@ def dilution(
     *,
     stat: Stat = "median",
     log: bool = True,
-    colors: Mapping[str, str] | None = None,
+    seeds: Seeds = False,
+    colors: Colors = None,
 ) -> go.Figure:
     """Magnitudes by depth, and what the newest source and the embedding contribute to each reader."""
-    magnitudes = [
-        _per_token("Reader's input h", "input_rms", stat, log),
-        _per_token("Sublayer's output v", "output_rms", stat, log),
-        _per_token("Running sum of the block", "block_rms", stat, log),
-    ]
-    shares = [
-        Panel("Contribution of the newest source", "‖M v‖ / ‖h‖", newest_contribution, False),
-        Panel("Contribution of the embedding", "‖M v‖ / ‖h‖", embedding_contribution, log),
-    ]
-    return _profiles(records(data, step), [magnitudes, shares], colors)
+    names = ("input_rms", "output_rms", "block_rms", "newest_contribution", "embedding_contribution")
+    cast, grid = Cast(data, seeds, colors), Grid([3, 2], PANEL_HEIGHT)
+    for panel, name in enumerate(names):
+        parts = with_stat(each_at(cast.runs, name, step), name, stat)
+        _panel(grid, panel, cast, name, parts, log and name != "newest_contribution")
+        if name in AXES:
+            _mark_unexplained(grid, panel, cast, name, parts, step)
+    return grid.figure()
 
 
 def gradients(
@@ -52,90 +75,125 @@ def gradients(
     *,
     stat: Stat = "median",
     log: bool = True,
-    colors: Mapping[str, str] | None = None,
+    seeds: Seeds = False,
+    colors: Colors = None,
 ) -> go.Figure:
     """Gradients by depth: at each sublayer's output, and of its parameters."""
-    panels = [
-        _per_token("Gradient at the output, ∂loss/∂v", "output_grad_rms", stat, log),
-        Panel("Gradient of the parameters", "param_grad_norm", lambda it: it["param_grad_norm"], log),
-    ]
-    return _profiles(records(data, step), [panels], colors)
+    return profile(data, ("output_grad_rms", "param_grad_norm"), step, stat=stat, log=log, seeds=seeds, colors=colors)
 
 
-def _per_token(title: str, variable: str, stat: Stat, log: bool) -> Panel:
-    if stat not in STATS:
-        raise InputError(f"stat must be one of {', '.join(STATS)}; got {stat!r}.")
-    return Panel(title, f"{variable} ({stat})", lambda it: it[variable].sel(stat=stat), log)
-
-
-def _profiles(
-    found: dict[str, xr.Dataset], grid: Sequence[Sequence[Panel]], colors: Mapping[str, str] | None
+def dynamics(
+    data: Data,
+    step: int | None = None,
+    *,
+    stat: Stat = "median",
+    log: bool = True,
+    seeds: Seeds = False,
+    colors: Colors = None,
 ) -> go.Figure:
-    if not found:
-        raise InputError("There is no record to plot yet.")
-    colors = theme.run_colors(found) | dict(colors or {})
-    relative = len({it.sizes["source"] for it in found.values()}) > 1
-    # Six columns, so that rows of two and of three panels both fill the width.
-    specs = [[it for _ in row for it in ({"colspan": 6 // len(row)}, *[None] * (6 // len(row) - 1))] for row in grid]
-    titles = [panel.title for row in grid for panel in row]
-    figure = make_subplots(
-        len(grid), 6, specs=specs, subplot_titles=titles, horizontal_spacing=0.075, vertical_spacing=0.2
-    )
-    listed: set[str] = set()
-    for row, panels in enumerate(grid, start=1):
-        for index, panel in enumerate(panels):
-            place = {"row": row, "col": index * 6 // len(panels) + 1}
-            shown: list[float] = []
-            for name, record in found.items():
-                values = panel.values(record).compute()
-                for trace in _lines(name, record, values, relative, colors[name]):
-                    figure.add_trace(trace.update(showlegend=trace.name not in listed), **place)
-                    listed.add(trace.name)
-                shown += values.values.tolist()
-            figure.update_yaxes(theme.scale_axis(panel.log, shown), title_text=panel.axis, **place)
-            if not np.isfinite(shown).any():
-                figure.add_annotation(
-                    text="no values", xref="x domain", yref="y domain", x=0.5, y=0.5, showarrow=False, **place
-                )
-    figure.update_xaxes(title_text="relative depth" if relative else "depth (sublayers)")
-    return theme.finish(figure, len(grid) * ROW_HEIGHT + 70)
+    """The paper's three panels: the loss over training, and magnitudes and gradients by depth."""
+    cast, grid = Cast(data, seeds, colors), Grid([3], PANEL_HEIGHT + 50)
+    for panel, name, title in ((1, "block_rms", "output magnitude"), (2, "param_grad_norm", "gradient magnitude")):
+        _panel(grid, panel, cast, name, with_stat(each_at(cast.runs, name, step), name, stat), log, title)
+    curves.main_loss(grid, 0, cast)
+    return grid.figure()
 
 
-def _lines(name: str, record: xr.Dataset, values: xr.DataArray, relative: bool, color: str) -> list[go.Scatter]:
-    along = str(values.dims[0])
-    depth = record["reader_depth"].values if along == "reader" else np.arange(record.sizes["source"])
-    x = depth / max(1, record.sizes["source"] - 1) if relative else depth
-    labels = np.array([theme.literal(it) for it in record[along].values])
-    line = go.Scatter(
-        x=x,
-        y=values.values,
-        text=labels,
-        name=theme.literal(name) + theme.at_step(record),
-        legendgroup=theme.literal(name),
-        mode="lines+markers",
-        line={"color": color, "width": 2},
-        marker={"size": 5 if len(x) <= 40 else 3},
-        hovertemplate="%{text}: %{y:.4g}",
-    )
-    notes = {}
-    if values.name == "param_grad_norm":
-        notes["tied: includes the output head's share, or other uses"] = record["source_tied"].values, "diamond-open"
-    if values.name == "contribution":
-        notes["reader not explained by the sources"] = (
-            (record["unexplained"] > record["unexplained_limit"]).values,
-            "x-open",
-        )
-    marks = [
-        go.Scatter(
-            x=x[where],
-            y=values.values[where],
-            name=note,
-            legendgroup=note,
-            mode="markers",
-            hoverinfo="name",
-            marker={"symbol": symbol, "size": 13, "color": theme.MUTED, "line": {"width": 1.5}},
-        )
-        for note, (where, symbol) in notes.items()
-        if where.any()
-    ]
-    return [line, *marks]
+def _panel(
+    grid: Grid, panel: int, cast: Cast, name: str, parts: Mapping[str, xr.Dataset], log: bool, title: str = ""
+) -> None:
+    sample = next(iter(parts.values()))[name]
+    require_numbers(name, sample)
+    if sample.ndim > 1:
+        raise InputError(f"{name} has the dimensions {', '.join(map(str, sample.dims))}. Plot it as a heatmap.")
+    along, axis = str(sample.dims[0]) if sample.ndim else "", AXES.get(name) or theme.axis_name(name, sample)
+    if along == "token":
+        lines = list(Cast(cast.runs, False, theme.run_colors(cast.runs) | cast.colors).lines(parts, name))
+        xaxis, yaxis = _counts(grid, panel, lines) | theme.titled(axis), theme.titled("% of tokens")
+    else:
+        lines = list(cast.lines(parts, name))
+        xaxis = _over_depth(grid, panel, lines, name) if along in ("reader", "source") else _bars(grid, panel, lines)
+        shown = np.concatenate([it.values.ravel() for line in lines for it in line.values.data_vars.values()])
+        yaxis = theme.scale_axis(log, shown) | theme.titled(axis)
+    grid.frame(panel, theme.heading(title or TITLES.get(name) or sample.attrs.get("long_name", name)), xaxis, yaxis)
+    if not any(np.isfinite(it.values["mean"].values).any() for it in lines):
+        grid.note(panel, "no values")
+
+
+def _named(line: Line) -> str:
+    steps = sorted({int(it["step"]) for it in line.parts if "step" in it.coords})
+    return line.label + (f" · steps {steps[0]:,} to {steps[-1]:,}" if len(steps) > 1 else theme.at_step(line.parts[0]))
+
+
+def _depths(part: xr.Dataset, name: str, relative: bool) -> np.ndarray:
+    depth = part["reader_depth"].values if "reader" in part[name].dims else np.arange(part.sizes["source"])
+    return depth / max(1, part.sizes["source"] - 1) if relative else depth
+
+
+def _over_depth(grid: Grid, panel: int, lines: Sequence[Line], name: str) -> dict:
+    relative = len({it.parts[0].sizes["source"] for it in lines}) > 1
+    for line in lines:
+        part = line.parts[0]
+        x, y = _depths(part, name, relative), line.values["mean"].values
+        style = {
+            "name": _named(line),
+            "text": np.array([theme.literal(it) for it in part[part[name].dims[0]].values]),
+            "mode": "lines+markers" if len(x) <= 40 or np.isnan(y[1:]).any() else "lines",
+            "marker": {"size": 5 if len(x) <= 40 else 3},
+            "hovertemplate": "%{text}: %{y:.4g}",
+        }
+        line.draw(grid, panel, x, style)
+        if name in ("param_grad_norm", "train_grad_norm"):
+            tied = part["source_tied"].values
+            _mark(grid, panel, x[tied], y[tied], "tied: includes the output head's share, or other uses", "diamond")
+    return theme.titled("relative depth" if relative else "depth (sublayers)")
+
+
+def _mark_unexplained(
+    grid: Grid, panel: int, cast: Cast, name: str, parts: Mapping[str, xr.Dataset], step: int | None
+) -> None:
+    relative = len({it.sizes["source"] for it in parts.values()}) > 1
+    for key, part in parts.items():
+        record = record_at(cast.runs[key], step)
+        assert record is not None
+        over = record["unexplained"].values > record["unexplained_limit"].values
+        x, y = _depths(part, name, relative)[over], part[name].values[over]
+        _mark(grid, panel, x, y, "reader not explained by the sources", "x")
+
+
+def _mark(grid: Grid, panel: int, x: np.ndarray, y: np.ndarray, note: str, symbol: str) -> None:
+    if len(x):
+        marker = {"symbol": f"{symbol}-open", "size": 13, "color": theme.MUTED, "line": {"width": 1.5}}
+        style = {"name": note, "legendgroup": note, "mode": "markers", "hoverinfo": "name", "legendrank": 2000}
+        grid.add(panel, style | {"x": x, "y": y, "marker": marker})
+
+
+def _bars(grid: Grid, panel: int, lines: Sequence[Line]) -> dict:
+    kinds = list(dict.fromkeys(it for line in lines for it in np.atleast_1d(line.values.get("kind", "")).tolist()))
+    width = 0.8 / len(lines)
+    for number, line in enumerate(lines):
+        values = {key: np.atleast_1d(it).astype(float) for key, it in line.values.data_vars.items()}
+        places = [kinds.index(it) for it in np.atleast_1d(line.values.get("kind", "")).tolist()]
+        x, y = np.array(places) - 0.4 + (number + 0.5) * width, values["mean"]
+        bar = {"type": "bar", "x": x, "y": y, "width": 0.9 * width, "marker": {"color": line.color}}
+        if "low" in values:
+            ends = {"array": values["high"] - y, "arrayminus": y - values["low"]}
+            bar["error_y"] = ends | {"color": theme.MUTED, "thickness": 1.5, "width": 0}
+        grid.add(panel, bar | {"name": _named(line), "legendgroup": line.label, "hovertemplate": "%{y:.4g}"})
+        if "uniform" in values:
+            marker = {"color": "white", "size": 7, "line": {"color": "#30363d", "width": 1.5}}
+            style = {"name": UNIFORM, "legendgroup": UNIFORM, "mode": "markers", "legendrank": 2000}
+            grid.add(panel, style | {"x": x, "y": values["uniform"], "marker": marker, "hovertemplate": "%{y:.4g}"})
+    names = [theme.literal(it) for it in kinds]
+    return {"tickvals": list(range(len(kinds))), "ticktext": names, "showgrid": False}
+
+
+def _counts(grid: Grid, panel: int, lines: Sequence[Line]) -> dict:
+    seen: set[float] = set()
+    for line in lines:
+        values = line.values["mean"].values
+        x, counts = np.unique(values[np.isfinite(values)], return_counts=True)
+        bar = {"type": "bar", "x": x, "y": 100 * counts / max(1, counts.sum()), "marker": {"color": line.color}}
+        grid.add(panel, bar | {"name": _named(line), "legendgroup": line.label, "hovertemplate": "%{x}: %{y:.1f}%"})
+        seen |= set(x)
+    return {"showgrid": False} | ({"tickvals": sorted(seen)} if len(seen) <= 16 else {})

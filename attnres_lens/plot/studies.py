@@ -1,4 +1,4 @@
-"""Figures about whole models: scaling fits, and the cost of each scheme."""
+"""Figures about whole models: scaling fits, the scorecard, and the cost of each scheme."""
 
 from collections.abc import Mapping
 
@@ -6,6 +6,7 @@ import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
 
+from attnres_lens.analysis.claims import CLAIMS
 from attnres_lens.analysis.scaling import fitted_band, require_fit
 from attnres_lens.errors import InputError
 from attnres_lens.plot import theme
@@ -57,4 +58,32 @@ def costs(table: xr.Dataset) -> go.Figure:
         grid.add(panel, bars | labels | {"marker": {"color": list(theme.run_colors(schemes).values())}})
         axis = theme.titled(column.attrs["units"]) | {"range": [0, 1.12 * float(column.max())]}
         grid.frame(panel, theme.heading(column.attrs["long_name"]), {"showgrid": False}, axis)
+    return grid.figure()
+
+
+def scorecard(card: xr.Dataset, *, colors: Mapping[str, str] | None = None) -> go.Figure:
+    """A `scorecard`: each claim's gap to its reference, with the margin that it must clear. Right of 0 is the paper."""
+    if not isinstance(card, xr.Dataset) or "verdict" not in card:
+        raise InputError(f"Expected the result of al.analysis.scorecard; got {card!r:.60}.")
+    models, claims = card["model"].values.tolist(), card["claim"].values.tolist()
+    colors = theme.run_colors(models) | dict(colors or {})
+    grid = Grid([1], len(claims) * (22 + 10 * len(models)))
+    signs = np.array([CLAIMS[it].sign for it in claims])
+    for number, model in enumerate(models):
+        row = card.sel(model=model)
+        percent = 100 / abs(row["reference"].where(row["reference"] != 0).values)
+        dots = {
+            "x": signs * (row["value"] - row["reference"]).values * percent,
+            "y": np.arange(len(claims)) + 0.7 * ((number + 0.5) / len(models) - 0.5),
+            "error_x": {"array": row["margin"].values * percent, "width": 0, "color": colors[model]},
+            "marker": {"color": colors[model], "size": 9},
+            "text": [
+                f"{it.item()}: {theme.literal(why.item())}"
+                for it, why in zip(row["verdict"], row["evidence"], strict=True)
+            ],
+        }
+        grid.add(0, dots | {"name": theme.literal(model), "mode": "markers", "hovertemplate": "%{text}"})
+    zero = {"zeroline": True, "zerolinecolor": theme.MUTED, "ticksuffix": "%", "rangemode": "tozero"}
+    rows = {"tickvals": list(range(len(claims))), "ticktext": claims, "range": [len(claims) - 0.5, -0.5]}
+    grid.frame(0, "", zero | theme.titled("gap to the reference, in the paper's direction (bar: the margin)"), rows)
     return grid.figure()

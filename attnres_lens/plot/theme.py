@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import cycle
 from typing import Any
 
-import plotly.graph_objects as go
+import numpy as np
 import xarray as xr
 
 #: Okabe and Ito's palette for colour-blind readers, without its black and yellow, and two of Paul Tol's colours.
@@ -22,6 +22,8 @@ SEQUENTIAL = (
     (0.75, "#225ea8"),
     (1.0, "#253494"),
 )
+#: The same colours at equal distances, for logarithms.
+EVEN = tuple(color for _, color in SEQUENTIAL)
 DIVERGING = ("#b35806", "#f1a340", "#fee0b6", "#f1f1e8", "#a6cfe3", "#4393c3", "#253494")
 
 MUTED = "#7d8590"
@@ -59,33 +61,27 @@ def titled(text: str) -> dict[str, Any]:
 
 
 def heading(text: str) -> str:
-    return f"<b>{text[:1].upper()}{text[1:]}</b>"
+    return f"<b>{literal(text[:1].upper() + text[1:])}</b>"
+
+
+def axis_name(name: str, values: xr.DataArray) -> str:
+    """The tensor, as an axis names it."""
+    stat = f" ({values['stat'].item()})" if "stat" in values.coords and not values["stat"].dims else ""
+    return literal(name.removeprefix("scalars/")) + stat
 
 
 def at_step(record: xr.Dataset) -> str:
     return f" · step {int(record['step']):,}" if "step" in record.coords else ""
 
 
-def finish(figure: go.Figure, height: int, **layout: Any) -> go.Figure:
-    figure.update_layout(
-        template="plotly_white",
-        height=height,
-        font={"size": 12},
-        margin={"l": 10, "r": 10, "t": 80, "b": 10},
-        legend={"orientation": "h", "x": 0, "y": 1, "yanchor": "top", "yref": "container", "title": None},
-        hoverlabel={"namelength": -1},
-    )
-    figure.update_annotations(font_size=13)
-    figure.update_xaxes(automargin=True, zeroline=False, gridcolor=GRID, title_font_size=12, title_standoff=6)
-    figure.update_yaxes(automargin=True, zeroline=False, gridcolor=GRID, title_font_size=12, title_standoff=14)
-    return figure.update_layout(**layout)
-
-
-def scale_axis(log: bool, values: Iterable[float]) -> dict[str, Any]:
+def scale_axis(log: bool, values: np.ndarray) -> dict[str, Any]:
     """A log axis gets ticks at 1, 2 and 5, or at powers of ten alone if it spans many."""
-    positive = [it for it in values if 0 < it < float("inf")]
-    if not log or not positive:
+    positive = values[np.isfinite(values) & (values > 0)]
+    if not log or not positive.size:
         return {"rangemode": "tozero"}
-    span = max(positive) / min(positive)
-    ticks = {"dtick": 1} if 300 < span < 1e8 else {"dtick": "D2"} if 5 < span <= 300 else {}
+    span = positive.max() / positive.min()
+    ticks: dict[str, Any] = {"dtick": 1} if 300 < span < 1e8 else {}
+    if 5 < span <= 300:  # given one by one, since plotly would set 2 and 5 in a smaller font
+        least = int(np.floor(np.log10(positive.min())))
+        ticks = {"tickvals": [it * 10.0**power for power in range(least - 1, least + 5) for it in (1, 2, 5)]}
     return {"type": "log", "minorloglabels": "complete", "exponentformat": "e", **ticks}

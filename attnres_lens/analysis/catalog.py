@@ -1,0 +1,148 @@
+"""Every quantity by name: the variables that a run stores, and the metrics that follow from them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import MappingProxyType
+
+import xarray as xr
+
+from attnres_lens.analysis import dilution, structure, weights
+from attnres_lens.analysis.weights import Weights
+from attnres_lens.schema import VARIABLES, Definition
+
+Formula = Callable[[xr.Dataset], xr.DataArray | tuple[xr.DataArray, ...]]
+
+
+@dataclass(frozen=True)
+class Metric:
+    definition: Definition
+    formula: Formula
+    """Gives the value, or the value and what it would be under uniform weights."""
+    needs: tuple[tuple[str, ...], ...]
+    """Sets of stored variables, of which the first that a run has is read."""
+
+
+def _metric(dims: str, long_name: str, text: str, formula: Formula, needs: str) -> Metric:
+    options = tuple(tuple(it.split()) for it in needs.split("|"))
+    return Metric(Definition(tuple(dims.split()), long_name, text), formula, options)
+
+
+def _of_weights(dims: str, long_name: str, text: str, formula: Callable[[Weights], xr.DataArray]) -> Metric:
+    def both(record: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
+        measured = Weights.of(record)
+        return formula(measured), formula(measured.uniform())
+
+    return _metric(dims, long_name, text, both, "alpha | mixing")
+
+
+METRICS: dict[str, Metric] = {
+    "share": _of_weights(
+        "reader source",
+        "share of the mix",
+        "Each source's coefficient over the sum of its row's, in absolute value. Uniform is the same in all schemes.",
+        weights.share,
+    ),
+    "ratio_to_uniform": _of_weights(
+        "reader source",
+        "ratio to uniform",
+        "The weight of the source's block over 1/n, for a reader of n blocks. 1 is no preference.",
+        weights.ratio_to_uniform,
+    ),
+    "locality": _of_weights("reader", "locality", "The weight on the newest block.", weights.locality),
+    "embedding_weight": _of_weights(
+        "reader", "embedding weight", "The weight on the embedding.", weights.embedding_weight
+    ),
+    "far_skips": _of_weights(
+        "reader", "far skips", "The weight on all blocks but the embedding and the newest two.", weights.far_skips
+    ),
+    "look_back": _of_weights(
+        "reader",
+        "look-back distance",
+        "The mean distance to the sources, in sublayers and weighted by share. The newest is 1 away.",
+        weights.look_back,
+    ),
+    "preference": _of_weights(
+        "reader",
+        "distance from uniform",
+        "How much of the mean weight would have to move to make it uniform.",
+        weights.preference,
+    ),
+    "sink": _of_weights(
+        "source",
+        "depth sink",
+        "The mean ratio to uniform over the readers that see a newer block. Far above 1 is a sink.",
+        weights.sink,
+    ),
+    "entropy": _metric(
+        "reader", "entropy", "The mean of each token's entropy, in nats.", weights.entropy, "alpha alpha_entropy"
+    ),
+    "effective_blocks": _metric(
+        "reader",
+        "effective number of blocks",
+        "exp(entropy): among how many blocks a token's weight is spread.",
+        weights.effective_blocks,
+        "alpha alpha_entropy",
+    ),
+    "token_dependence": _metric(
+        "reader",
+        "token dependence",
+        "The weights' standard deviations over tokens, summed, over the sum of their absolute means. 0 is static.",
+        weights.token_dependence,
+        "alpha alpha_std | mixing mixing_std",
+    ),
+    "newest_contribution": _metric(
+        "reader",
+        "contribution of the newest source",
+        "‖M v‖ / ‖h‖ of the latest source that can reach the reader. Under PreNorm dilution it falls with depth.",
+        dilution.newest_contribution,
+        "contribution",
+    ),
+    "embedding_contribution": _metric(
+        "reader",
+        "contribution of the embedding",
+        "‖M v‖ / ‖h‖ of the embedding.",
+        dilution.embedding_contribution,
+        "contribution",
+    ),
+    "growth": _metric(
+        "stat",
+        "growth of the stream",
+        "The slope of ln(input_rms) against ln(sources so far). Summing independent, equal outputs gives 0.5.",
+        dilution.growth,
+        "input_rms",
+    ),
+    "block_growth": _metric(
+        "stat",
+        "growth of the block's sum",
+        "The peak of block_rms in the later half of the sublayers over its peak in the earlier half. 1 is bounded.",
+        dilution.block_growth,
+        "block_rms",
+    ),
+    "gradient_evenness": _metric(
+        "",
+        "evenness of gradients",
+        "mean(g)² / mean(g²) of param_grad_norm among sublayers of a kind, averaged over kinds. 1 is flat.",
+        dilution.gradient_evenness,
+        "param_grad_norm",
+    ),
+    "semiseparable_rank": _metric(
+        "token",
+        "semiseparable rank",
+        "The largest rank of a submatrix inside one token's visible triangle, as far as it stands out from errors.",
+        structure.semiseparable_rank,
+        "token_mixing token_mixing_error",
+    ),
+    "query_norm": _metric(
+        "reader", "norm of the query", "The L2 norm of the effective query.", structure.query_norm, "query"
+    ),
+    "query_similarity": _metric(
+        "reader other_reader",
+        "similarity of queries",
+        "The cosine between two readers' effective queries; NaN for a zero query.",
+        structure.query_similarity,
+        "query",
+    ),
+}
+
+#: The dimensions, name and definition of everything that `measure` and `history` take.
+QUANTITIES = MappingProxyType(VARIABLES | {name: it.definition for name, it in METRICS.items()})

@@ -1,0 +1,146 @@
+"""Any quantity by name: at a step, over steps, side by side, or as a difference."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import xarray as xr
+
+from attnres_lens.analysis import evaluation
+from attnres_lens.analysis.evaluation import LIMIT, each_at, each_over
+from attnres_lens.analysis.joining import join, on_shared_axes, warn_if_unlike
+from attnres_lens.analysis.regrouping import By, has_blocks, regroup
+from attnres_lens.analysis.selection import Data, Run, by_name, group, is_lone, record_at
+from attnres_lens.analysis.weights import Weights, bare, block_numbers, mean, share, total
+from attnres_lens.errors import InputError
+
+#: A pattern has settled once it stays within this share of its greatest distance from the last one.
+SETTLED = 0.1
+#: With less drift than this, a pattern never moved.
+STILL = 0.01
+
+
+def measure(data: Data, name: str, step: int | None = None, *, by: By | None = None) -> xr.DataArray:
+    """One of `QUANTITIES`, or a logged scalar, at each run's latest record up to `step`.
+
+    A metric of the weights has the coordinate `uniform`: what it would be with no preference. Several runs are joined
+    as in `align`. `by` regroups the result by source, by block, or into means by kind of sublayer.
+    """
+    warn_if_unlike(data)
+    return _array(_together(data, each_at(data, name, step, by)), name)
+
+
+def history(data: Data, name: str, *, by: By | None = None, limit: int | None = LIMIT, **labels: str) -> xr.DataArray:
+    """As `measure`, along `step`, with `tokens_seen` beside it. `labels` choose a part: `reader="final"`, `kind="mlp"`.
+
+    At most `limit` evenly spread records of each run are read; None reads all. Plain scalars always come whole.
+    """
+    warn_if_unlike(data)
+    return _array(_together(data, each_over(data, name, limit, by, labels)), name)
+
+
+def align(
+    data: Data, step: int | None = None, *, tokens_seen: float | None = None, names: str | Sequence[str] | None = None
+) -> xr.Dataset:
+    """Each run's latest record up to a step, or up to a number of tokens seen, along `run`. Only those are read.
+
+    `names` are any of `QUANTITIES`; by default what the records store, without queries and tokens. Runs whose blocks
+    differ are compared by source. Runs whose depths differ take the deepest one's labels, each filled from the sublayer
+    of its kind at the same relative depth, which `reader_label` and `source_label` name.
+    """
+    runs = by_name(data)
+    if step is not None and tokens_seen is not None:
+        raise InputError("Give step or tokens_seen, not both.")
+    warn_if_unlike(runs)
+    parts = {}
+    for key, run in runs.items():
+        at = step if tokens_seen is None else _step_of(key, run, tokens_seen)
+        if (record := record_at(run, at)) is None:
+            continue
+        stored = [str(name) for name, it in record.data_vars.items() if not {"channel", "token"} & set(it.dims)]
+        if names is None:
+            parts[key] = record.drop_vars(set(record.data_vars) - set(stored)).compute()
+        elif found := list(filter(None, (evaluation.at_step(run, it, at) for it in evaluation.as_list(names)))):
+            parts[key] = xr.merge(found, compat="override", join="exact")
+    for name in evaluation.as_list(names) if names is not None else ["mixing"]:
+        if not any(name in it for it in parts.values()):
+            each_at(runs, name, step)  # says why
+    return join(parts, list(runs))
+
+
+def _step_of(name: str, run: Run, tokens_seen: float) -> int | None:
+    depth = group(run, "depth")
+    if depth is None:
+        return None
+    seen = np.atleast_1d(depth["tokens_seen"].values)
+    if "step" not in depth.coords or np.isnan(seen).all():
+        raise InputError(f"{name} does not say how many tokens it has seen. Align by step.")
+    steps = np.atleast_1d(depth["step"].values)
+    return int(steps[seen <= tokens_seen].max(initial=steps[0]))
+
+
+def difference(data: Data, name: str, step: int | None = None, *, by: By | None = None) -> xr.DataArray:
+    """The first of two runs minus the second, aligned as in `align`. `by="block"` uses the coarser run's blocks."""
+    warn_if_unlike(data)
+    return subtract(data, name, step, by)[name]
+
+
+def subtract(data: Data, name: str, step: int | None, by: By | None) -> xr.Dataset:
+    runs = by_name(data)
+    if len(runs) != 2:
+        raise InputError(f"A difference takes two runs by name; got {len(runs)}.")
+    parts = each_at(runs, name, step, None if by == "block" else by)
+    if absent := [key for key in runs if key not in parts]:
+        raise InputError(f"{absent[0]} has no {name}. Every run with a record has mixing, share and contribution.")
+    first, second = (it[name] for it in on_shared_axes(parts).values())
+    if first.dtype.kind not in "fi" or name == "status" or first.shape != second.shape:
+        raise InputError(f"These runs' {name} cannot be subtracted: it is no number, or their shapes differ.")
+    # The deepest run lends its coordinates, and of two equally deep ones the one with the fewest blocks.
+    lender = max(parts.values(), key=lambda it: (it.sizes.get("source", 0), -_n_blocks(it)))
+    frame = lender.drop_vars([*lender.data_vars, "step"], errors="ignore")
+    gap = (bare(first) - bare(second)).assign_attrs(long_name=f"difference in {first.attrs.get('long_name', name)}")
+    return regroup(frame.assign({name: gap}), "block" if by == "block" else None)
+
+
+def _n_blocks(part: xr.Dataset) -> float:
+    return block_numbers(part)[-1] if "source" in part.coords and has_blocks(part) else np.inf
+
+
+def drift(data: Data, *, limit: int | None = LIMIT) -> xr.Dataset:
+    """How far the mixing pattern has moved, over at most `limit` records of each run.
+
+    `from_first` and `to_last` are the part of a reader's `share` that must move to give that of the first and of the
+    last record, averaged over readers. From `settled_step` on, `to_last` stays within a tenth of its peak. It is NaN if
+    only the last record does, or if the pattern never moved. A decaying learning rate settles any pattern.
+    """
+    warn_if_unlike(data)
+    return _together(data, each_drift(data, limit))
+
+
+def each_drift(data: Data, limit: int | None) -> dict[str, xr.Dataset]:
+    return evaluation.of_each(data, "share", lambda run: _drift(run, limit), " over steps")
+
+
+def _drift(run: Run, limit: int | None) -> xr.Dataset | None:
+    stored = evaluation.inputs(run, "share")
+    if stored is None or not stored.sizes.get("step"):
+        return None
+    stored = stored.isel(step=evaluation.spread_out(stored.sizes["step"], limit)).compute()
+    weights, steps = Weights.of(stored), stored["step"].values
+    shares = share(weights)
+    first, last = (
+        mean(total(abs(shares - shares.isel(step=it)), weights.members.notnull()) / 2, weights.n_blocks > 1, "reader")
+        for it in (0, -1)
+    )
+    peak = float(last.fillna(0).max())
+    since = np.flatnonzero(~(last.values <= SETTLED * peak)).max(initial=-1) + 1
+    settled = float(steps[since]) if peak >= STILL and since < len(steps) - 1 else np.nan
+    return xr.Dataset({"from_first": first, "to_last": last, "settled_step": settled}, {"step": steps})
+
+
+def _together(data: Data, parts: Mapping[str, xr.Dataset]) -> xr.Dataset:
+    return next(iter(parts.values())) if is_lone(data) else join(parts, list(by_name(data)))
+
+
+def _array(part: xr.Dataset, name: str) -> xr.DataArray:
+    uniform = f"{name}_uniform"
+    return part[name].assign_coords(uniform=part[uniform].variable) if uniform in part else part[name]

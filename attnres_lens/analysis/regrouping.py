@@ -1,0 +1,81 @@
+"""The same values by source, by block, or by kind of sublayer."""
+
+from typing import Literal, get_args
+
+import numpy as np
+import xarray as xr
+
+from attnres_lens.analysis.weights import bare, block_numbers, mean
+from attnres_lens.errors import InputError
+
+By = Literal["source", "block", "kind"]
+
+#: A block has the sum of its sources' values of these, and the mean of all others.
+ADDITIVE = ("share", "contribution", "token_contribution")
+ALL = "all"
+
+
+def visible(record: xr.Dataset) -> xr.DataArray:
+    """Which sources come before each reader."""
+    before = np.arange(record.sizes["source"]) <= record["reader_depth"].values[:, None]
+    return xr.DataArray(before, dims=("reader", "source"))
+
+
+def has_blocks(record: xr.Dataset) -> bool:
+    return bool((record["source_block"] != "").all())
+
+
+def regroup(part: xr.Dataset, by: By | None) -> xr.Dataset:
+    """`part` has all of a record's coordinates. Variables that `by` does not concern stay as they are."""
+    if by is None:
+        return part
+    if by not in get_args(By):
+        raise InputError(f"by must be one of {', '.join(get_args(By))}; got {by!r}.")
+    if "source" not in part.coords or (by == "block" and not has_blocks(part)):
+        return part
+    change = {"source": _by_source, "block": _by_block, "kind": _by_kind}[by]
+    changed = part.assign({name: change(part, it).assign_attrs(it.attrs) for name, it in part.data_vars.items()})
+    if by == "block":
+        return changed.assign_coords(block=list(dict.fromkeys(part["source_block"].values.tolist())))
+    return changed.drop_vars("block", errors="ignore")
+
+
+def _by_source(part: xr.Dataset, values: xr.DataArray) -> xr.DataArray:
+    if "block" not in values.dims:
+        return values
+    repeated = bare(values).isel(block=xr.Variable("source", block_numbers(part)))
+    return repeated.where(visible(part)) if "reader" in values.dims else repeated
+
+
+def _by_block(part: xr.Dataset, values: xr.DataArray) -> xr.DataArray:
+    if "source" not in values.dims:
+        return values
+    if values.name == "status":
+        raise InputError("status holds codes, which cannot be taken by block.")
+    starts = np.flatnonzero(np.diff(block_numbers(part), prepend=-1))
+
+    def add(cells: xr.DataArray) -> xr.DataArray:
+        dims = {"input_core_dims": [["source"]], "output_core_dims": [["block"]]}
+        return xr.apply_ufunc(lambda it: np.add.reduceat(it.astype(float), starts, axis=-1), cells, **dims)  # type: ignore[arg-type]
+
+    seen = visible(part) if "reader" in values.dims else xr.ones_like(bare(part["source"]), bool)
+    sums, counts = add(bare(values).where(seen, 0)), add(seen)
+    is_additive = str(values.name).removesuffix("_uniform") in ADDITIVE
+    return sums.where(counts > 0) if is_additive else sums / counts.where(counts > 0)
+
+
+def _by_kind(part: xr.Dataset, values: xr.DataArray) -> xr.DataArray:
+    along = [str(it) for it in values.dims if it in ("reader", "other_reader", "source", "block")]
+    if not along:
+        return values
+    if along not in (["reader"], ["source"]):
+        raise InputError(f"{values.name} is a matrix, so it has no mean by kind. Choose its {' and '.join(along)}.")
+    (dim,) = along
+    kinds = bare(part[f"{dim}_kind"])
+    counted = bare(part["n_visible"]) > 1 if dim == "reader" else kinds != kinds[0]
+    # A metric that has no value under uniform weights is not defined there, which is not the same as unknown.
+    if (uniform := f"{str(values.name).removesuffix('_uniform')}_uniform") in part:
+        counted = bare(part[uniform]).notnull()
+    names = list(dict.fromkeys(kinds.values.tolist()))
+    chosen = xr.concat([counted, *(counted & (kinds == it) for it in names)], "kind")
+    return mean(bare(values), chosen, dim).assign_coords(kind=[ALL, *names])

@@ -1,0 +1,141 @@
+"""Where a reader's weight goes.
+
+The weights are alpha, per block. A run without alpha has each source's share of `|M|`, and each source is a block.
+A reader with one block has no choice, so its metrics are NaN.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import xarray as xr
+
+#: A far skip goes to a block at least this many behind the reader's newest.
+FAR = 2
+
+
+@dataclass(frozen=True)
+class Weights:
+    """All by source, so that runs with different blocks compare: each source carries the weight of its block."""
+
+    value: xr.DataArray
+    members: xr.DataArray
+    """How many sources of this one's block reach the reader; NaN if this one does not."""
+    blocks_back: xr.DataArray
+    """0 for the reader's newest block."""
+    sources_back: xr.DataArray
+    """1 for the reader's newest source."""
+
+    @classmethod
+    def of(cls, record: xr.Dataset) -> "Weights":
+        place = np.arange(record.sizes["source"])
+        block = block_numbers(record) if "alpha" in record else place
+        newest = newest_places(record)[:, None]
+        first, last = np.searchsorted(block, block), np.searchsorted(block, block, side="right") - 1
+        members, blocks_back, sources_back = (
+            xr.DataArray(np.where(place <= newest, it, np.nan), dims=("reader", "source"))
+            for it in (np.minimum(last, newest) - first + 1, block[newest] - block, newest - place + 1)
+        )
+        if "alpha" in record:
+            value = bare(record["alpha"]).isel(block=xr.Variable("source", block)).astype(float)
+        else:
+            value = abs(bare(record["mixing"])).astype(float)
+            value = value / total(value, members.notnull())
+        return cls(value.where(members.notnull()), members, blocks_back, sources_back)
+
+    @property
+    def n_blocks(self) -> xr.DataArray:
+        return self.blocks_back.max("source") + 1
+
+    def uniform(self) -> "Weights":
+        return replace(self, value=(1 / self.n_blocks).where(self.members.notnull()))
+
+    def on(self, sources: xr.DataArray) -> xr.DataArray:
+        """The weight on the blocks of these sources."""
+        return self.choosing(total(self.value / self.members, sources & self.members.notnull()))
+
+    def choosing(self, values: xr.DataArray) -> xr.DataArray:
+        return values.where(self.n_blocks > 1)
+
+    @property
+    def is_embedding(self) -> xr.DataArray:
+        return self.sources_back == self.sources_back.max("source")
+
+
+def bare(values: xr.DataArray) -> xr.DataArray:
+    """Without coordinates, which every operation would compare. They are put back on the result."""
+    return xr.DataArray(values.variable.to_base_variable().data, dims=values.dims)
+
+
+def newest_places(record: xr.Dataset) -> np.ndarray:
+    """The number of the latest source that can reach each reader."""
+    places = {name: place for place, name in enumerate(record["source"].values.tolist())}
+    return np.array([places[it] for it in record["reader_newest"].values.tolist()])
+
+
+def block_numbers(record: xr.Dataset) -> np.ndarray:
+    """Each source's block, counted from 0. Without blocks, each source is one."""
+    names = record["source_block"].values
+    return np.cumsum(np.r_[False, (names[1:] != names[:-1]) | (names[1:] == "")])
+
+
+def total(values: xr.DataArray, where: xr.DataArray, dim: str = "source") -> xr.DataArray:
+    """The sum over the chosen cells: NaN if one of those is."""
+    return values.where(where, 0).sum(dim, skipna=False)
+
+
+def mean(values: xr.DataArray, where: xr.DataArray, dim: str) -> xr.DataArray:
+    count = where.sum(dim)
+    return total(values, where, dim) / count.where(count > 0)
+
+
+def share(weights: Weights) -> xr.DataArray:
+    return weights.value / total(weights.value, weights.members.notnull())
+
+
+def ratio_to_uniform(weights: Weights) -> xr.DataArray:
+    return weights.value * weights.n_blocks
+
+
+def locality(weights: Weights) -> xr.DataArray:
+    return weights.on(weights.blocks_back == 0)
+
+
+def embedding_weight(weights: Weights) -> xr.DataArray:
+    return weights.on(weights.is_embedding)
+
+
+def far_skips(weights: Weights) -> xr.DataArray:
+    return weights.on((weights.blocks_back >= FAR) & ~weights.is_embedding)
+
+
+def look_back(weights: Weights) -> xr.DataArray:
+    return weights.choosing(total(share(weights) * weights.sources_back, weights.members.notnull()))
+
+
+def preference(weights: Weights) -> xr.DataArray:
+    gaps = abs(weights.value - 1 / weights.n_blocks) / weights.members
+    return weights.choosing(total(gaps, weights.members.notnull()) / 2)
+
+
+def sink(weights: Weights) -> xr.DataArray:
+    return mean(ratio_to_uniform(weights), weights.blocks_back > 0, "reader")
+
+
+def entropy(record: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
+    weights = Weights.of(record)
+    return weights.choosing(bare(record["alpha_entropy"])), weights.choosing(xr.ufuncs.log(weights.n_blocks))
+
+
+def effective_blocks(record: xr.Dataset) -> tuple[xr.DataArray, ...]:
+    return tuple(xr.ufuncs.exp(it) for it in entropy(record))
+
+
+def token_dependence(record: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
+    weights = Weights.of(record)
+    if "alpha" in record:
+        seen = xr.DataArray(np.arange(record.sizes["block"]), dims="block") < weights.n_blocks
+        ratio = total(bare(record["alpha_std"]), seen, "block")
+    else:
+        seen = weights.members.notnull()
+        ratio = total(bare(record["mixing_std"]), seen) / total(abs(bare(record["mixing"])), seen)
+    return weights.choosing(ratio), weights.choosing(0 * weights.n_blocks)

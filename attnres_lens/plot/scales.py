@@ -1,0 +1,89 @@
+"""Colour scales and labelled axes of heatmaps. No scale is so narrow that rounding noise could look like a pattern."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+import xarray as xr
+
+from attnres_lens.plot import theme
+from attnres_lens.plot.grid import Spec
+
+MAX_TICKS = 10
+#: Ratios to uniform beyond this factor, either way, share the scale's last colour.
+MAX_RATIO = 16
+
+
+@dataclass(frozen=True)
+class Scale:
+    low: float
+    high: float
+    is_diverging: bool = False
+    is_log: bool = False
+    """Then `low` and `high` are logarithms, to base 10."""
+    ticks: dict[float, str] = field(default_factory=dict)
+
+    def cells(self, values: np.ndarray) -> Spec:
+        """A heatmap's values, with `shown`, by which its hover text names them."""
+        if not self.is_log:
+            return {"z": values}
+        return {"z": np.log10(np.maximum(values, 10**self.low)).astype(np.float32), "customdata": values}
+
+    @property
+    def shown(self) -> str:
+        return "%{customdata:.4g}" if self.is_log else "%{z:.4g}"
+
+    def axis(self, title: str, height: int) -> Spec:
+        bar: Spec = {"title": {"text": title, "side": "right"}, "thickness": 12, "outlinewidth": 0, "ypad": 0}
+        bar |= {"lenmode": "pixels", "len": height, "y": 1, "yanchor": "top"}
+        if self.ticks:
+            bar |= {"tickvals": list(self.ticks), "ticktext": list(self.ticks.values())}
+        colors = theme.DIVERGING if self.is_diverging else theme.EVEN if self.is_log else theme.SEQUENTIAL
+        return {"colorscale": list(colors), "cmin": self.low, "cmax": self.high, "colorbar": bar}
+
+
+def linear(values: np.ndarray, least: float, signed: bool) -> Scale:
+    peak = float(abs(values[np.isfinite(values)]).max(initial=0))
+    peak = least if peak < 1.05 * least else peak
+    return Scale(-peak if signed else 0.0, peak or 1.0, signed)
+
+
+def ratio(values: np.ndarray) -> Scale:
+    """Logarithmic, with 1 in the middle. It spans 19 cells in 20, so that a few near 0 do not wash out the rest."""
+    known = abs(np.log2(values[np.isfinite(values)].clip(1 / MAX_RATIO, MAX_RATIO)))
+    reach = max(1, math.ceil(np.quantile(known, 0.95))) if known.size else 1
+    ticks = {it * math.log10(2): f"{2**it}×" if it >= 0 else f"1/{2**-it}" for it in range(-reach, reach + 1)}
+    ticks |= {min(ticks): f"≤ {ticks[min(ticks)]}", max(ticks): f"≥ {ticks[max(ticks)]}"}
+    return Scale(min(ticks), max(ticks), is_diverging=True, is_log=True, ticks=ticks)
+
+
+def logarithmic(values: np.ndarray) -> Scale:
+    known = np.log10(values[np.isfinite(values) & (values > 0)])
+    if not known.size:
+        return Scale(0.0, 1.0)
+    high = float(known.max())
+    low = min(max(float(known.min()), high - 12), high - 1)
+    stride = math.ceil((high - low) / 7)
+    marks = [m * 10.0**it for it in range(math.floor(low), math.ceil(high) + 1, stride) for m in (1, 2, 5)]
+    marks = marks if high - low < 2.5 else marks[::3]
+    return Scale(low, high, is_log=True, ticks={math.log10(it): f"{it:g}" for it in marks})
+
+
+def names(coordinate: xr.DataArray) -> list[str]:
+    return [theme.literal(it) for it in coordinate.values]
+
+
+def labelled(coordinate: xr.DataArray, down: bool) -> Spec:
+    labels, limits = names(coordinate), [-0.5, coordinate.size - 0.5]
+    return {
+        "type": "category",
+        "categoryarray": labels,
+        "tickvals": labels[:: math.ceil(len(labels) / MAX_TICKS)],
+        "range": limits[::-1] if down else limits,
+        "tickangle": 0 if down else -45,
+        "tickfont": {"size": 10},
+        "showgrid": False,
+        "ticks": "outside",
+        "ticklen": 3,
+        "tickcolor": theme.MUTED,
+    }

@@ -1,0 +1,22 @@
+"""Writing a result whole, or not at all."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from attnres_lens.errors import OccupiedError
+
+
+def write(path: str | os.PathLike[str], suffix: str, pieces: Iterable[str]) -> Path:
+    """Only a file that ends in `suffix` is replaced, so that a slip of the hand cannot destroy another kind."""
+    path = Path(path).expanduser()
+    if path.exists() and (path.suffix.lower() != suffix or not path.is_file()):
+        raise OccupiedError(f"{path} exists and is not a {suffix} file, so it is not replaced. Choose another path.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            file.writelines(pieces)
+        return draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

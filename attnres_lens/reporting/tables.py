@@ -1,0 +1,78 @@
+"""Tidy CSV: a column for each dimension, and a row for each value."""
+
+import csv
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import xarray as xr
+
+from attnres_lens.analysis import evaluation
+from attnres_lens.analysis.catalog import QUANTITIES
+from attnres_lens.analysis.selection import Data, Run, by_name, group, record_at
+from attnres_lens.errors import InputError
+from attnres_lens.reporting import files
+
+#: Coordinates that are part of an answer. The others only describe a dimension's labels.
+KEPT = ("run", "step", "tokens_seen", "uniform", "baseline", "rule", "reader_label", "source_label")
+ABOUT_TOKENS = ("token_sequence", "token_position", "token_text")
+ROWS_AT_ONCE = 200_000
+
+
+def to_csv(result: xr.DataArray | xr.Dataset) -> str:
+    """Any result of `al.analysis` as CSV text. NaN is an empty field.
+
+    Text is quoted. If a spreadsheet would run it as a formula, or it starts with an apostrophe, it gains an apostrophe.
+    """
+    if not isinstance(result, xr.DataArray | xr.Dataset):
+        raise InputError(f"to_csv takes a DataArray or a Dataset; got {result!r:.60}.")
+    table = result.to_dataset(name=result.name or "value") if isinstance(result, xr.DataArray) else result
+    return _rows(table, header=True)
+
+
+def export(data: Data, name: str, path: str | os.PathLike[str], step: int | None = None) -> Path:
+    """Write one of `al.analysis.QUANTITIES`, or a logged scalar, as `to_csv` does: at every step, or at one.
+
+    Each run keeps its own labels, and is read a few records at a time.
+    """
+    runs = by_name(data)
+    stored = evaluation.of_each(runs, name, lambda run: evaluation.inputs(run, name))
+    parts = (part.assign_coords(run=key) for key, it in stored.items() for part in _parts(runs[key], it, name, step))
+    return files.write(path, ".csv", (_rows(it, header=not n) for n, it in enumerate(parts)))
+
+
+def _parts(run: Run, stored: xr.Dataset, name: str, step: int | None) -> Iterator[xr.Dataset]:
+    is_per_token = name in QUANTITIES and "token" in QUANTITIES[name].dims
+    if is_per_token and (tokens := group(run, "tokens") or group(run, "depth")):
+        stored = stored.assign({it: tokens[it] for it in ABOUT_TOKENS})
+    if step is not None and "step" in stored.dims and (record := record_at(stored, step)) is not None:
+        stored = stored.sel(step=[int(record.coords.get("step", 0))])
+    if "step" not in stored.dims:
+        stored = stored.drop_vars("step", errors="ignore").expand_dims(step=[float(stored.coords.get("step", "nan"))])
+    stored = stored.assign_coords({key: it.variable.compute() for key, it in stored.coords.items()})
+    count = stored.sizes["step"]
+    stride = max(1, ROWS_AT_ONCE * count // max(1, *(it.size for it in stored.data_vars.values())))
+    for start in range(0, max(1, count), stride):
+        batch = stored.isel(step=slice(start, start + stride)).compute()
+        part = evaluation.derive(batch, name)
+        if f"{name}_uniform" in part:
+            part = part.rename({f"{name}_uniform": "uniform"})
+        yield part.assign({it: batch[it] for it in ABOUT_TOKENS if is_per_token})
+
+
+def _rows(table: xr.Dataset, header: bool) -> str:
+    dims = list(dict.fromkeys(dim for it in sorted(table.data_vars.values(), key=lambda v: -v.ndim) for dim in it.dims))
+    kept = [key for key, it in table.coords.items() if key in dims or (key in KEPT and set(it.dims) <= set(dims))]
+    table = table.drop_vars(set(table.coords) - set(kept))
+    frame = table.to_dataframe(dims).reset_index() if dims else table.expand_dims("row").to_dataframe()
+    first = [it for it in ("run", "step") if it in frame]
+    frame = frame[list(dict.fromkeys([*first, *dims, *table.data_vars, *kept]))]
+    for column in frame.select_dtypes(exclude=["number", "bool"]):
+        frame[column] = frame[column].map({it: _as_text(it) for it in frame[column].dropna().unique()})
+    frame.columns = [_as_text(it) for it in frame.columns]
+    return frame.to_csv(index=False, header=header, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+
+
+def _as_text(value: object) -> str:
+    text = str(value)
+    return f"'{text}" if text.startswith(("\t", "\r", "'")) or text.lstrip().startswith(("=", "+", "-", "@")) else text
