@@ -117,3 +117,87 @@ def test_a_runs_name_stays_text(records, draw):
 def test_what_cannot_be_plotted_is_said(data):
     with pytest.raises(al.InputError):
         al.plot.mixing(data)
+
+
+@pytest.fixture(scope="module")
+def seeds():
+    """Three seeds of a run with three records, in memory."""
+    found = [al.capture(ours(seed=it), tokens()) for it in range(5)]
+    steps = xr.DataArray([0, 5, 10], dims="step", name="step")
+    runs = [xr.concat(found[it : it + 3], steps).assign(tokens_seen=7.0 * steps) for it in range(3)]
+    return {f"b-seed{seed}": run.assign_attrs(config={"seed": seed}) for seed, run in enumerate(runs)}
+
+
+def test_ratios_are_drawn_in_log_space_around_uniform(records):
+    record = records["block"]
+    figure = al.plot.heatmap(record, "ratio_to_uniform", by="block")
+    expected = (record["alpha"] * record["n_visible"])[::2]
+    np.testing.assert_allclose(heatmaps(figure)[0].customdata, expected, rtol=1e-6)
+    np.testing.assert_allclose(10 ** heatmaps(figure)[0].z, expected, rtol=1e-5)
+    assert figure.layout.coloraxis.cmin == -figure.layout.coloraxis.cmax < 0
+    spread = heatmaps(al.plot.heatmap(record, "alpha_std", by="source"))[1]
+    np.testing.assert_allclose(spread.z, record["mixing_std"][1::2], rtol=1e-5)
+
+
+def test_a_difference_has_a_diverging_scale_that_noise_cannot_fill(records):
+    figure = al.plot.difference({it: records[it] for it in ("full", "block")}, "mixing")
+    gap = (records["full"]["mixing"].values - records["block"]["mixing"].values)[1::2]
+    np.testing.assert_array_equal(heatmaps(figure)[1].z, gap)
+    assert figure.layout.coloraxis.cmin == -figure.layout.coloraxis.cmax <= -np.nanmax(abs(gap))
+    noise = al.plot.difference({"a": records["gpt2"], "b": al.capture(ours("standard"), tokens())}, "mixing")
+    assert noise.layout.coloraxis.cmax == 0.05 and "relative depth" in noise.layout.title.text
+
+
+def test_a_cells_history_and_depth_by_step(seeds):
+    run = seeds["b-seed0"]
+    (cell,) = al.plot.history(run, "alpha", reader="final", block="embed", along="tokens_seen").data
+    np.testing.assert_array_equal([cell.x, cell.y], [[0, 35, 70], run["alpha"][:, -1, 0]])
+    mean, uniform, _ = al.plot.history(run, "embedding_weight").data
+    np.testing.assert_allclose([mean.y, uniform.y], [run["alpha"][:, 1:, 0].mean("reader"), [13 / 36] * 3], 1e-6)
+    figure = al.plot.depth_by_step(run, "output_rms", stat="max")
+    np.testing.assert_array_equal(heatmaps(figure)[0].z, run["output_rms"].sel(stat="max").T)
+    assert figure.layout.coloraxis.colorbar.title.text == "output_rms (max)"
+
+
+def test_the_three_panels_show_seeds_as_a_mean_and_a_range(seeds):
+    figure = al.plot.dynamics(seeds, step=5, seeds=True)
+    titles = [figure.layout[it].title.text for it in ("yaxis", "yaxis2", "yaxis3")]
+    assert titles == ["loss of the record", "block_rms (median)", "param_grad_norm"]
+    panels = {"y": [it["loss"] for it in seeds.values()], "y3": [it["param_grad_norm"][1] for it in seeds.values()]}
+    for axis, values in panels.items():
+        band, line = figure.select_traces({"yaxis": axis})
+        np.testing.assert_allclose(line.y, np.mean(values, 0))
+        np.testing.assert_array_equal(band.y, [*np.min(values, 0), *np.max(values, 0)[::-1]])
+    assert [it.name for it in figure.data if it.showlegend] == ["b · 3 seeds · step 5"]
+
+
+def test_means_by_kind_stand_beside_uniform_and_ranks_are_counted(records):
+    bars, uniform = al.plot.profile(records["full"], "embedding_weight", by_kind=True).data
+    assert bars.y[2] == pytest.approx(float(records["full"]["alpha"][1::2, 0].mean()))
+    assert uniform.y[2] == pytest.approx((1 / 2 + 1 / 4 + 1 / 6) / 3)
+    (counts,) = al.plot.profile(al.capture(gpt2(), tokens(), per_token=True), "semiseparable_rank").data
+    assert (list(counts.x), list(counts.y)) == ([1], [100])
+
+
+def test_drift_and_the_scorecard_are_drawn_as_computed(seeds):
+    run = seeds["b-seed0"]
+    np.testing.assert_array_equal(al.plot.drift(run).data[1].y, al.analysis.drift(run)["to_last"])
+    locality = al.analysis.measure(run, "locality", by="kind").sel(kind="all")
+    (dots,) = al.plot.scorecard(al.analysis.scorecard(run)).data
+    assert dots.x[3] == pytest.approx(100 * float(locality / locality["uniform"] - 1))
+
+
+@pytest.mark.parametrize(
+    ("draw", "name", "labels", "cause"),
+    [
+        (al.plot.heatmap, "locality", {}, "not a matrix"),
+        (al.plot.profile, "mixing", {}, "as a heatmap"),
+        (al.plot.profile, "fingerprint", {}, "is text"),
+        (al.plot.history, "mixing", {"reader": "final"}, "choice of source"),
+        (al.plot.history, "locality", {"reader": "attn.9"}, "reader 'attn.9'"),
+        (al.plot.depth_by_step, "mixing", {}, "one dimension of depth"),
+    ],
+)
+def test_a_quantity_that_does_not_fit_a_figure_is_said(seeds, draw, name, labels, cause):
+    with pytest.raises(al.InputError, match=cause):
+        draw(seeds, name, **labels)

@@ -13,7 +13,7 @@ from attnres_lens.analysis import evaluation, seeds
 from attnres_lens.analysis.joining import OTHER_TEXT, caveats
 from attnres_lens.analysis.regrouping import regroup
 from attnres_lens.analysis.scaling import t_quantile
-from attnres_lens.analysis.selection import Data, Run, attributes, by_name, record_at, records, steps
+from attnres_lens.analysis.selection import Data, Run, attributes, by_name, load, record_at, records, steps
 from attnres_lens.analysis.weights import Weights, bare, mean, newest_places
 from attnres_lens.errors import InputError
 from attnres_lens.schema import SIGNIFICANT
@@ -39,7 +39,7 @@ class Side:
         record = record_at(self.run, self.step)
         assert record is not None
         needed = {"alpha", "alpha_entropy", "block_rms", "param_grad_norm", "loss", "tokens_seen"}
-        return record.drop_vars(set(record.data_vars) - needed).compute()
+        return load(record.drop_vars(set(record.data_vars) - needed))
 
     def value(self, name: str) -> float:
         return float(evaluation.derive(self.record, name).sel(stat="median")[name])

@@ -9,7 +9,7 @@ import xarray as xr
 
 from attnres_lens.analysis.catalog import METRICS, QUANTITIES
 from attnres_lens.analysis.regrouping import By, regroup
-from attnres_lens.analysis.selection import Data, Run, by_name, group, record_at
+from attnres_lens.analysis.selection import Data, Run, by_name, group, load, record_at, with_labels
 from attnres_lens.analysis.weights import bare
 from attnres_lens.errors import InputError, require_count
 from attnres_lens.schema import listed
@@ -54,7 +54,7 @@ def at_step(run: Run, name: str, step: int | None, by: By | None = None) -> xr.D
     stored = inputs(run, name)
     if stored is None or (record := record_at(stored, step)) is None:
         return None
-    return regroup(derive(record.compute(), name), by)
+    return regroup(derive(load(record), name), by)
 
 
 def spread_out(count: int, limit: int | None) -> np.ndarray:
@@ -72,14 +72,14 @@ def over_steps(run: Run, name: str, limit: int | None, by: By | None, labels: Ma
     if stored is None or not stored.sizes.get("step"):
         return None
     places = spread_out(stored.sizes["step"], limit)
-    stored = stored.assign_coords({key: it.variable.compute() for key, it in stored.coords.items()})
+    stored = with_labels(stored)
     batches = np.split(places, range(BATCH, len(places), BATCH))
     if all(it.ndim == 1 for it in stored.data_vars.values()):
         batches = [np.arange(stored.sizes["step"])]  # one number a step is cheap, and thinning it would hide spikes
     by = by or next((it for it in ("kind", "source", "block") if it in labels), None)
     parts = []
     for batch in batches:
-        part = regroup(derive(stored.isel(step=batch).compute(), name), by)
+        part = regroup(derive(load(stored.isel(step=batch)), name), by)
         wanted = {dim: label for dim, label in labels.items() if dim != "stat" or dim in part[name].dims}
         if not all(dim in part[name].dims and label in part[dim].values for dim, label in wanted.items()):
             return None

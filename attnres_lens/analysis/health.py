@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from attnres_lens.analysis.evaluation import logged, spread_out
 from attnres_lens.analysis.regrouping import visible
-from attnres_lens.analysis.selection import Data, Run, by_name, group, record_at
+from attnres_lens.analysis.selection import Data, Run, by_name, group, load, record_at
 from attnres_lens.schema import Status, listed
 
 #: No reader gets this share of its input from an unread source.
@@ -74,7 +74,7 @@ def _of_run(run: Run, step: int | None) -> Iterator[Finding]:
     else:
         depth = latest.drop_vars("step", errors="ignore").expand_dims(step=[float(latest.coords.get("step", np.nan))])
     needed = {"status", "contribution", "alpha", "unexplained", "unexplained_limit", "output_rms"}
-    evidence = Evidence(run, depth, latest.drop_vars(set(latest.data_vars) - needed).compute())
+    evidence = Evidence(run, depth, load(latest.drop_vars(set(latest.data_vars) - needed)))
     for check in _CHECKS:
         yield from check(evidence)
 

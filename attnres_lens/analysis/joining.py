@@ -23,7 +23,7 @@ def _text(attrs: Mapping[str, Any]) -> Any:
 
 _WAYS: dict[str, Callable[[Mapping[str, Any]], Any]] = {
     OTHER_TEXT: _text,
-    "on different samples of tokens": lambda it: [it.get("measurement", {}).get(key) for key in ("tokens", "seed")],
+    "on different samples of tokens": lambda it: [it["measurement"].get(key) for key in ("tokens", "seed")],
     "in different dtypes": lambda it: it.get("model", {}).get("dtype"),
     # The digest of a fixed input covers its real tokens only, so there a mask that matters shows as other text.
     "with and without a padding mask": lambda it: None if it.get("data", {}).get("digest") else it.get("mask"),
@@ -39,7 +39,7 @@ def caveats(data: Data) -> list[str]:
     for way, read in _WAYS.items():
         sides: dict[str, list[str]] = {}
         for name, run in runs.items():
-            if (value := read(attributes(run))) is not None:
+            if "measurement" in (attrs := attributes(run)) and (value := read(attrs)) is not None:
                 sides.setdefault(repr(value), []).append(name)
         if len(sides) > 1:
             found.append(f"These runs were measured {way}: {' against '.join(map(listed, sides.values()))}.")

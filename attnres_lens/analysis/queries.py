@@ -9,7 +9,7 @@ from attnres_lens.analysis import evaluation
 from attnres_lens.analysis.evaluation import LIMIT, each_at, each_over
 from attnres_lens.analysis.joining import join, on_shared_axes, warn_if_unlike
 from attnres_lens.analysis.regrouping import By, has_blocks, regroup
-from attnres_lens.analysis.selection import Data, Run, by_name, group, is_lone, record_at
+from attnres_lens.analysis.selection import Data, Run, by_name, group, is_lone, load, record_at
 from attnres_lens.analysis.weights import Weights, bare, block_numbers, mean, share, total
 from attnres_lens.errors import InputError
 
@@ -26,7 +26,7 @@ def measure(data: Data, name: str, step: int | None = None, *, by: By | None = N
     as in `align`. `by` regroups the result by source, by block, or into means by kind of sublayer.
     """
     warn_if_unlike(data)
-    return _array(_together(data, each_at(data, name, step, by)), name)
+    return _array(_together(data, _in_same_blocks(each_at(data, name, step, by), name, by)), name)
 
 
 def history(data: Data, name: str, *, by: By | None = None, limit: int | None = LIMIT, **labels: str) -> xr.DataArray:
@@ -35,7 +35,7 @@ def history(data: Data, name: str, *, by: By | None = None, limit: int | None = 
     At most `limit` evenly spread records of each run are read; None reads all. Plain scalars always come whole.
     """
     warn_if_unlike(data)
-    return _array(_together(data, each_over(data, name, limit, by, labels)), name)
+    return _array(_together(data, _in_same_blocks(each_over(data, name, limit, by, labels), name, by)), name)
 
 
 def align(
@@ -58,7 +58,7 @@ def align(
             continue
         stored = [str(name) for name, it in record.data_vars.items() if not {"channel", "token"} & set(it.dims)]
         if names is None:
-            parts[key] = record.drop_vars(set(record.data_vars) - set(stored)).compute()
+            parts[key] = load(record.drop_vars(set(record.data_vars) - set(stored)))
         elif found := list(filter(None, (evaluation.at_step(run, it, at) for it in evaluation.as_list(names)))):
             parts[key] = xr.merge(found, compat="override", join="exact")
     for name in evaluation.as_list(names) if names is not None else ["mixing"]:
@@ -135,6 +135,13 @@ def _drift(run: Run, limit: int | None) -> xr.Dataset | None:
     since = np.flatnonzero(~(last.values <= SETTLED * peak)).max(initial=-1) + 1
     settled = float(steps[since]) if peak >= STILL and since < len(steps) - 1 else np.nan
     return xr.Dataset({"from_first": first, "to_last": last, "settled_step": settled}, {"step": steps})
+
+
+def _in_same_blocks(parts: dict[str, xr.Dataset], name: str, by: By | None) -> dict[str, xr.Dataset]:
+    blockings = {(*it["source_block"].values,) for it in parts.values() if {"block", "source"} & set(it[name].dims)}
+    if by == "block" and len(blockings) > 1:
+        raise InputError("These runs' blocks differ. Compare them by source, or take the difference of two by block.")
+    return parts
 
 
 def _together(data: Data, parts: Mapping[str, xr.Dataset]) -> xr.Dataset:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from attnres_lens.errors import InputError
+from attnres_lens.errors import InputError, require_count
 
 Run = xr.Dataset | xr.DataTree
 Data = Run | Mapping[str, Run]
@@ -40,6 +40,22 @@ def group(run: Run, name: str) -> xr.Dataset | None:
     return run.root[name].to_dataset().assign_attrs(run.root.attrs) if name in run.root.children else None
 
 
+def with_labels(part: xr.Dataset) -> xr.Dataset:
+    """With its coordinates in memory, and their text as in a fresh record: xarray cannot pad or join a store's."""
+    return part.assign_coords({key: _plain(it.variable) for key, it in part.coords.items()})
+
+
+def load(part: xr.Dataset) -> xr.Dataset:
+    return with_labels(part).assign({key: _plain(it.variable) for key, it in part.data_vars.items()})
+
+
+def _plain(variable: xr.Variable) -> xr.Variable:
+    values = variable.values
+    return xr.Variable(
+        variable.dims, np.array(values.tolist(), str) if values.dtype.kind == "T" else values, variable.attrs
+    )
+
+
 def steps(data: Data) -> list[int]:
     """Every step at which any of the runs has a record."""
     depths = [group(run, "depth") for run in by_name(data).values()]
@@ -50,6 +66,8 @@ def steps(data: Data) -> list[int]:
 
 def record_at(run: Run, step: int | None = None) -> xr.Dataset | None:
     """The latest record at or before `step`, or the first if all come later; None if there is none. Still lazy."""
+    if step is not None:
+        require_count("step", step, least=0)
     depth = group(run, "depth")
     if depth is None or "step" not in depth.dims:
         return depth

@@ -14,7 +14,7 @@ import xarray as xr
 
 from attnres_lens import analysis, plot
 from attnres_lens.analysis.selection import Data, Run, attributes, by_name
-from attnres_lens.errors import InputError, LensWarning, require_count
+from attnres_lens.errors import InputError, LensWarning
 from attnres_lens.reporting import files
 
 #: Heatmaps show one seed of each model, and no more models than this.
@@ -39,8 +39,6 @@ def _page(runs: Mapping[str, Run], step: int | None) -> Iterator[str]:
     import jinja2
     from plotly.offline import get_plotlyjs
 
-    if step is not None:
-        require_count("step", step, least=0)
     records = analysis.records(runs, step)
     if not records:
         raise InputError("There is no record to report yet.")

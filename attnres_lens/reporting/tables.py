@@ -9,7 +9,7 @@ import xarray as xr
 
 from attnres_lens.analysis import evaluation
 from attnres_lens.analysis.catalog import QUANTITIES
-from attnres_lens.analysis.selection import Data, Run, by_name, group, record_at
+from attnres_lens.analysis.selection import Data, Run, by_name, group, load, record_at, with_labels
 from attnres_lens.errors import InputError
 from attnres_lens.reporting import files
 
@@ -49,11 +49,11 @@ def _parts(run: Run, stored: xr.Dataset, name: str, step: int | None) -> Iterato
         stored = stored.sel(step=[int(record.coords.get("step", 0))])
     if "step" not in stored.dims:
         stored = stored.drop_vars("step", errors="ignore").expand_dims(step=[float(stored.coords.get("step", "nan"))])
-    stored = stored.assign_coords({key: it.variable.compute() for key, it in stored.coords.items()})
+    stored = with_labels(stored)
     count = stored.sizes["step"]
     stride = max(1, ROWS_AT_ONCE * count // max(1, *(it.size for it in stored.data_vars.values())))
     for start in range(0, max(1, count), stride):
-        batch = stored.isel(step=slice(start, start + stride)).compute()
+        batch = load(stored.isel(step=slice(start, start + stride)))
         part = evaluation.derive(batch, name)
         if f"{name}_uniform" in part:
             part = part.rename({f"{name}_uniform": "uniform"})
