@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from attnres_lens.hooks.recording.trainer_callback import TrainerCallback
     from attnres_lens.hooks.wiring import Reader, Source, Wiring
     from attnres_lens.loading import load_model
+    from attnres_lens.retrofitting.handle import retrofit
     from attnres_lens.series import capture_checkpoints
     from attnres_lens.store import open_run, open_runs, save_run
 
@@ -49,6 +50,7 @@ __all__ = [
     "open_run",
     "open_runs",
     "plot",
+    "retrofit",
     "save_run",
 ]
 
@@ -71,6 +73,7 @@ __getattr__ = lazy.exports(
         "open_run": ".store",
         "open_runs": ".store",
         "plot": ".plot",
+        "retrofit": ".retrofitting.handle",
         "save_run": ".store",
     },
 )

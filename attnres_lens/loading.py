@@ -6,17 +6,18 @@ import os
 import re
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from attnres_lens.errors import InputError, LensWarning, NotFoundError
 from attnres_lens.hooks.inputs import published_tokenizer
-from attnres_lens.models.config import CHECKPOINT_FORMAT, CONFIG_FILE
+from attnres_lens.models.config import CHECKPOINT_FORMAT, CONFIG_FILE, RETROFIT
 from attnres_lens.schema import listed
 from attnres_lens.text import ByteTokenizer, read_text
 
@@ -142,4 +143,27 @@ def _from_transformers(name: str, dtype: torch.dtype | None, **options: Any) -> 
     if missing := sorted(report["missing_keys"]):
         warnings.warn(f"{name} has no weights for {listed(missing)}, which are now random.", LensWarning, stacklevel=3)
     model.tokenizer = published_tokenizer(name, **options)
+    if (settings := vars(model.config).pop(RETROFIT, None)) is not None:
+        _restore_retrofit(model, name, settings["block_size"], options.get("revision"))
     return model
+
+
+def _restore_retrofit(model: nn.Module, name: str, block_size: int, revision: str | None) -> None:
+    """transformers saves a retrofit's queries with the other weights, but drops them when it loads."""
+    from transformers.utils import cached_file
+
+    from attnres_lens.retrofitting.handle import retrofit
+
+    fetch = partial(cached_file, name, revision=revision, _raise_exceptions_for_missing_entries=False)
+    handle, files = retrofit(model, block_size), {"model.safetensors"}
+    if index := fetch("model.safetensors.index.json"):
+        files = {file for key, file in json.loads(read_text(Path(index)))["weight_map"].items() if RETROFIT in key}
+    stored = {}
+    try:
+        for file in files:
+            with safe_open(fetch(file), "pt") as weights:
+                keys = [it for it in list(weights.keys()) if it.startswith(f"{RETROFIT}.")]
+                stored |= {it.removeprefix(f"{RETROFIT}."): weights.get_tensor(it) for it in keys}
+        handle.load_state_dict(stored)
+    except (SafetensorError, RuntimeError, TypeError) as error:
+        raise InputError(f"{name} was retrofitted, but its queries are missing or damaged.") from error

@@ -129,11 +129,11 @@ class Audit(Measuring):
         if len(self.revision) > 1:
             raise InputError("An audit takes one revision.")
         from attnres_lens import audit, load_model
+        from attnres_lens.hooks.inputs import SMALL_IDS
 
         with redirect_stdout(sys.stderr):  # whatever the model prints must not spoil the JSON
             model = load_model(self.names([self.model])[0], **self.loading())
-            # The structure shows on any tokens, and small ids are in every vocabulary.
-            inputs = list(range(1, 13)) if text is None else text
+            inputs = SMALL_IDS if text is None else text
             report = audit(model, inputs, fresh=self.fresh, tokenizer=self.given_tokenizer())
         ok = report.ok and self.expect in (None, report.scheme)
         if self.json:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from attnres_lens.errors import InputError
 from attnres_lens.hooks.wiring import Key
@@ -30,6 +31,11 @@ def arguments(args: tuple, kwargs: Mapping[str, Any]) -> dict[int | str, Any]:
 def pick(value: Any, key: Key) -> Tensor | None:
     """The tensor at `key`, or with no key the first floating-point one."""
     return next((it for way, it in tensors(value) if (way == key if key else it.is_floating_point())), None)
+
+
+def swap(value: Any, old: Tensor, new: Tensor) -> Any:
+    """`value` with `new` wherever it held `old`."""
+    return tree_map_only(Tensor, lambda it: new if it is old else it, value)
 
 
 def unwrap(model: nn.Module) -> nn.Module:

@@ -46,6 +46,11 @@ def eager() -> AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
+def in_backward() -> bool:
+    """Whether a backward pass is running, so that a module's call is an activation checkpoint's recomputation."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def compile_in_use() -> bool:
     """Whether this process has called `torch.compile`, so that a hook might end up inside compiled code."""
     frames = sys.modules.get("torch._dynamo.eval_frame")

@@ -15,6 +15,9 @@ from attnres_lens.hooks.calls import Call, pick
 
 IGNORED = -100
 
+#: A model's structure shows on any tokens, and these are in every vocabulary.
+SMALL_IDS = tuple(range(1, 13))
+
 Inputs = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]] | Tensor | np.ndarray | Mapping[str, Any]
 
 

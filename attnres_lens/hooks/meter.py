@@ -202,7 +202,7 @@ class Meter:
                 [self._undo_gain(row, sample[f"reader.{index}"]) for index, row in enumerate(wiring.readers)],
                 n_seen,
                 {
-                    index: self._reported(index, n_seen[index])
+                    index: self._reported(index, wiring.reach(row, n_seen[index]))
                     for index, row in enumerate(wiring.readers)
                     if row.weights
                 },

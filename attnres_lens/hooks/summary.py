@@ -136,9 +136,8 @@ def _row(reading: Reading, sample: Mapping[str, np.ndarray], index: int) -> dict
         parts = np.where(np.isnan(parts), np.nan, sample["part_norm"][sample["chosen"], index, :n_seen])
     contribution = parts / sample["reader_norm"][:, index, None]
 
-    alpha = (
-        block_weights(row, blocks, sample.get("block_rms", np.empty(0)), wiring.value_eps) if wiring.softmax else None
-    )
+    reach, block_rms = wiring.reach(reader, n_seen), sample.get("block_rms", np.empty(0))
+    alpha = block_weights(row[:reach], blocks, block_rms, wiring.value_eps) if wiring.softmax else None
     if reader.normed:
         scale = alpha.total() if alpha and reader.softmax else row[:1]
         row, alpha = row.over(scale), alpha and alpha.over(scale)
@@ -166,7 +165,7 @@ def _row(reading: Reading, sample: Mapping[str, np.ndarray], index: int) -> dict
         # A reader with one block has no choice, whatever its scale: a first reader may skip the values' norm.
         if alpha.value.shape[1] == 1:
             alpha = Weights(np.where(np.isnan(alpha.value), np.nan, 1.0), alpha.error)
-        if not (reader.softmax and fits_softmax(row, alpha, blocks, 10 * limit if limit < 1e-3 else limit)):
+        if not (reader.softmax and fits_softmax(row[:reach], alpha, blocks, 10 * limit if limit < 1e-3 else limit)):
             alpha = alpha.blanked()
         positive = np.maximum(alpha.value, 0)
         entropy = -(positive * np.log(np.where(positive == 0, 1, positive))).sum(axis=1, keepdims=True)
@@ -209,6 +208,7 @@ def _text(tokenizer: Any, token: int) -> str:
 def _coordinates(wiring: Wiring, n_seen: Sequence[int]) -> dict[str, Any]:
     sources, readers = [row.name for row in wiring.sources], [row.name for row in wiring.readers]
     blocks = wiring.blocks
+    reach = [wiring.reach(row, count) for row, count in zip(wiring.readers, n_seen, strict=True)]
     n_layers = max(map(_layer, sources)) + 1
     coords = {
         "source": sources,
@@ -220,9 +220,9 @@ def _coordinates(wiring: Wiring, n_seen: Sequence[int]) -> dict[str, Any]:
         "reader_kind": [name.split(".")[0] for name in readers],
         "reader_layer": [n_layers if name.startswith(FINAL) else _layer(name) for name in readers],
         "reader_depth": [count - 1 for count in n_seen],
-        "reader_newest": [row.newest or sources[count - 1] for row, count in zip(wiring.readers, n_seen, strict=True)],
+        "reader_newest": [sources[count - 1] for count in reach],
         "reader_normed": [row.normed for row in wiring.readers],
-        "n_visible": [len(set(blocks[:count])) if blocks else count for count in n_seen],
+        "n_visible": [len(set(blocks[:count])) if blocks else count for count in reach],
         "stat": list(STATS),
     }
     return coords | ({"block": list(dict.fromkeys(blocks))} if wiring.softmax and blocks else {})

@@ -137,6 +137,11 @@ class Wiring:
             return None
         return [row.block or block_name(index, size or 1) for index, row in enumerate(self.sources)]
 
+    def reach(self, reader: Reader, n_seen: int) -> int:
+        """How many sources can reach a reader, of the `n_seen` that were made before it."""
+        names = [row.name for row in self.sources]
+        return names.index(reader.newest) + 1 if reader.newest in names else n_seen
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from attnres_lens.errors import InputError, NotFoundError, OccupiedError
-from attnres_lens.models.config import CHECKPOINT_FORMAT, CONFIG_FILE, ModelConfig
+from attnres_lens.models.config import CHECKPOINT_FORMAT, CONFIG_FILE, RETROFIT, ModelConfig
 from attnres_lens.models.transformer import Transformer
 from attnres_lens.text import read_text
 
@@ -27,6 +27,8 @@ def save_checkpoint(
     path = Path(path)
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise OccupiedError(f"{path} already exists, and is never overwritten. Choose another path.")
+    if hasattr(model, RETROFIT):
+        raise InputError("A checkpoint cannot hold a retrofit. Save its queries with handle.save, then remove it.")
     path.parent.mkdir(parents=True, exist_ok=True)
     header = {"format": CHECKPOINT_FORMAT, "format_version": CHECKPOINT_VERSION, "model": asdict(model.config)}
     with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=path.parent) as scratch:

@@ -17,6 +17,9 @@ ABLATIONS = ("depth_gate", "key_norm", "depth_heads", "query", "window")
 CONFIG_FILE = "config.json"
 CHECKPOINT_FORMAT = "attnres-lens"
 
+#: A retrofit's name among its model's modules, and the key of its settings in a Hugging Face configuration.
+RETROFIT = "attnres_retrofit"
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:

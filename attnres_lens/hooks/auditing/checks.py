@@ -38,7 +38,7 @@ def audit(
             "The audit can measure no sublayer's mixing: either the wiring does not explain the model, or the model is "
             f"under {SPARE_CHANNELS + 2} wide. Check the wiring with capture, or audit a wider configuration."
         )
-    scheme = _scheme(found)
+    scheme = scheme_of(found)
     departures = list(_of_any_scheme(found))
     if scheme not in ("standard", "scaled"):
         departures += [*_of_the_end(found), *_of_the_sources(found), *_of_the_weights(found, scheme, fresh)]
@@ -50,7 +50,7 @@ def audit(
     return Audit(scheme, block_size, tuple(departures), tuple(notes), found.wiring)
 
 
-def _scheme(found: Evidence) -> Scheme:
+def scheme_of(found: Evidence) -> Scheme:
     if found.dynamic:
         if not found.wiring.softmax and (_cumulative(found) or not _doubled(found)):
             return "other"

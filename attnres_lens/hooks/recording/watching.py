@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from attnres_lens.errors import InputError
 from attnres_lens.hooks import parameters
 from attnres_lens.hooks.calls import Call
+from attnres_lens.hooks.guards import in_backward
 from attnres_lens.hooks.meter import Hook, Meter
 from attnres_lens.hooks.wiring import Wiring
 
@@ -58,8 +59,7 @@ class Passes:
         is_evaluation = not torch.is_grad_enabled() or (self._was_training and not self.model.training)
         # A checkpoint around the whole model calls it again in backward. With the reentrant kind, that is the
         # only call with gradients.
-        in_backward = torch._C._current_graph_task_id() != -1
-        self._counts = not (is_evaluation or (in_backward and self._seen_forward) or self.fault)
+        self._counts = not (is_evaluation or (in_backward() and self._seen_forward) or self.fault)
         if not self._counts:
             return
         self._seen_forward |= not in_backward

@@ -1,0 +1,1 @@
+"""Making a pretrained PreNorm model read through depth attention."""
