@@ -1,5 +1,6 @@
 """The commands that train: `train` and `sweep`."""
 
+import re
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,24 +8,26 @@ from pathlib import Path
 from tyro.conf import OmitArgPrefixes, Positional
 
 from attnres_lens import launch
+from attnres_lens.errors import InputError
 from attnres_lens.models.config import ModelConfig
-from attnres_lens.training.config import DataConfig, TrainConfig
+from attnres_lens.training.config import DataConfig, RetrofitConfig, TrainConfig
 
 
 @dataclass(frozen=True, kw_only=True)
 class Train:
-    """Train one of our models on text, and record it. Also runs under torchrun."""
+    """Train one of our models on text, or tune a pretrained one as AttnRes, and record it. Also runs under torchrun."""
 
     text: Positional[Path]
     """A text, JSON Lines, .bin or .npy file, or a folder of them."""
     out: Path | None = None
-    """The run; by default named after the scheme, in the folder of runs. Checkpoints go beside it."""
+    """The run; by default named after the scheme or the model, in the folder of runs. Checkpoints go beside it."""
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
     resume: bool = False
     """Go on from the run's latest checkpoint."""
     data: OmitArgPrefixes[DataConfig] = field(default_factory=DataConfig)
     model: OmitArgPrefixes[ModelConfig] = field(default_factory=ModelConfig)
+    tuning: OmitArgPrefixes[RetrofitConfig] = field(default_factory=RetrofitConfig)
     training: OmitArgPrefixes[TrainConfig] = field(default_factory=TrainConfig)
 
     def run(self) -> None:
@@ -33,14 +36,27 @@ class Train:
         from attnres_lens.training.job import Job, with_vocabulary
         from attnres_lens.training.loop import process_group, train
         from attnres_lens.training.state import checkpoints_of
+        from attnres_lens.training.tuning import Tuning
 
-        out = self.out or launch.runs_folder() / f"{self.model.residual}.zarr"
-        corpus = Corpus.read(self.text, self.data)
-        job = Job(out, corpus, with_vocabulary(self.model, corpus), self.training)
-        with process_group(choose_device(self.device)) as device:
+        chosen, out = choose_device(self.device), self.out or launch.runs_folder() / f"{self._name()}.zarr"
+        if self.tuning.retrofit is None:
+            corpus = Corpus.read(self.text, self.data)
+            job = Job(out, corpus, with_vocabulary(self.model, corpus), self.training)
+        else:
+            tuning = Tuning.load(self.tuning, self.model)
+            tokenizer = getattr(tuning.model, "tokenizer", None)
+            if tokenizer is None and self.data.tokenizer is None:
+                raise InputError(f"{self.tuning.retrofit} has no tokenizer. Name one with --tokenizer.")
+            job = Job(out, Corpus.read(self.text, self.data, tokenizer), tuning, self.training)
+        with process_group(chosen) as device:
             *_, loss = train(job, device, self.resume)
         if loss is not None:
             print(f"{out}: held-out loss {loss:.3f}. Checkpoints are in {checkpoints_of(out)}.")
+
+    def _name(self) -> str:
+        if self.tuning.retrofit is None:
+            return self.model.residual
+        return re.sub(r"[^\w.]+", "-", Path(self.tuning.retrofit).resolve().name).lstrip(".") + "-retrofit"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,26 @@ class DataConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RetrofitConfig:
+    """Tuning a pretrained model as an AttnRes one, instead of training one of ours."""
+
+    retrofit: str | None = None
+    """A Hugging Face causal language model, by name or folder. It gets blocks of --block-size."""
+    tune: Literal["queries", "all"] = "queries"
+    """The queries and their key gains alone, or the pretrained weights too."""
+    pretrained_lr: float = 2e-5
+    """With --tune all, the peak learning rate of the pretrained weights. --lr is that of the queries."""
+
+    def __post_init__(self) -> None:
+        if not self.pretrained_lr > 0:
+            raise InputError(f"pretrained_lr must be above 0; got {self.pretrained_lr}.")
+        if self.retrofit is None and self.tune != "queries":
+            raise InputError("--tune needs --retrofit.")
+        if self.tune != "all" and self.pretrained_lr != RetrofitConfig.pretrained_lr:
+            raise InputError("--pretrained-lr needs --tune all.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     """AdamW, with a linear warm-up over the first 5% of steps and a cosine decay to a tenth."""
 

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,6 @@ from tqdm.auto import tqdm
 
 from attnres_lens.errors import InputError
 from attnres_lens.hooks.recording.recorder import Recorder
-from attnres_lens.models import Transformer
 from attnres_lens.training.config import TrainConfig
 from attnres_lens.training.job import Job
 from attnres_lens.training.state import restore_state, save_state
@@ -36,9 +36,8 @@ def train(
     held_out = torch.from_numpy(held_tokens.spread_windows(config.held_out_sequences, config.seq_len + 1)).to(device)
     probe = torch.from_numpy(held_tokens.spread_windows(PROBE_SEQUENCES, config.seq_len))
 
-    torch.manual_seed(config.seed)
-    model = Transformer(job.model).to(device)
-    optimizer = make_optimizer(model, config)
+    model = job.make_model(device)
+    optimizer = job.make_optimizer(model)
     start = restore_state(job.out, model, optimizer) if resume else 0
     parallel = nn.parallel.DistributedDataParallel(model) if ranks > 1 else model
     held_out_loss = None
@@ -60,7 +59,7 @@ def train(
             is_last = step == config.steps
             if step > start and (is_last or step % config.checkpoint_every == 0) and rank == 0:
                 rec.flush()
-                save_state(job.out, step, model, optimizer)
+                save_state(job.out, step, partial(job.save_model, model), optimizer)
             if (is_last or step % config.every == 0) and rank == 0:
                 with torch.no_grad():
                     held_out_loss = float(
@@ -75,11 +74,11 @@ def train(
                 loss.backward()
             if ranks > 1:
                 dist.all_reduce(loss := loss.detach() / ranks)
-            lr = _learning_rate(config, step)
-            rec.log(step, loss=loss, lr=lr, grad_norm=nn.utils.clip_grad_norm_(model.parameters(), config.clip))
+            grad_norm = nn.utils.clip_grad_norm_(model.parameters(), config.clip)
+            rec.log(step, loss=loss, lr=_learning_rate(config.lr, config.steps, step), grad_norm=grad_norm)
             if not is_last:
                 for group in optimizer.param_groups:
-                    group["lr"] = lr
+                    group["lr"] = _learning_rate(group["peak_lr"], config.steps, step)
                 optimizer.step()
                 bar.update()
             optimizer.zero_grad()
@@ -92,20 +91,13 @@ def batch_loss(model: nn.Module, windows: Tensor, config: TrainConfig) -> Tensor
 
 
 def _losses(model: nn.Module, windows: Tensor) -> Tensor:
-    return F.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten(), reduction="none")
+    output = model(windows[:, :-1])
+    return F.cross_entropy(getattr(output, "logits", output).flatten(0, 1), windows[:, 1:].flatten(), reduction="none")
 
 
-def make_optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
-    groups = [
-        {"params": [it for it in model.parameters() if it.ndim == 2], "weight_decay": config.weight_decay},
-        {"params": [it for it in model.parameters() if it.ndim != 2], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, lr=config.lr, betas=(0.9, 0.95), fused=True)
-
-
-def _learning_rate(config: TrainConfig, step: int) -> float:
-    warm_up = min(1.0, (step + 1) / max(1.0, 0.05 * config.steps))
-    return config.lr * warm_up * (0.55 + 0.45 * math.cos(math.pi * step / config.steps))
+def _learning_rate(peak: float, steps: int, step: int) -> float:
+    warm_up = min(1.0, (step + 1) / max(1.0, 0.05 * steps))
+    return peak * warm_up * (0.55 + 0.45 * math.cos(math.pi * step / steps))
 
 
 @contextmanager

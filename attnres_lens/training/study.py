@@ -125,7 +125,7 @@ def _trial(arm: str, labels: tuple[str, ...], parts: list[dict[str, Any]], share
         if twice := part.keys() & own.keys():
             raise InputError(f"{where} is given {min(twice)} twice, by its arm or the grid. Keep one.")
         own |= part
-    settings = shared | own | {"seed": seed}
+    settings: dict[str, Any] = shared | own | {"seed": seed}
     try:
         model = ModelConfig(**{key: it for key, it in settings.items() if key in _MODEL})
         return Trial(arm, point, model, TrainConfig(**{key: it for key, it in settings.items() if key in _TRAIN}))

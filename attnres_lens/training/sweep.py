@@ -17,7 +17,7 @@ from attnres_lens.schema import listed
 from attnres_lens.store import is_run
 from attnres_lens.training.data import Corpus
 from attnres_lens.training.job import Job, with_vocabulary
-from attnres_lens.training.loop import batch_loss, make_optimizer, train
+from attnres_lens.training.loop import batch_loss, train
 from attnres_lens.training.study import Study, Trial
 
 TIMING_SECONDS = 15.0
@@ -106,8 +106,8 @@ def _seconds_per_flop(job: Job, device: torch.device) -> float:
     if device.type == "cpu":
         count = min(count, math.ceil(CPU_TIMING_FLOP / per_sequence))
     batch = torch.from_numpy(job.corpus.tokens.random_windows(count, config.seq_len + 1, 0, 0)).to(device)
-    model = Transformer(job.model).to(device)
-    optimizer = make_optimizer(model, config)
+    model = job.make_model(device)
+    optimizer = job.make_optimizer(model)
     for _ in range(2):  # the first step warms up
         start = time.perf_counter()
         batch_loss(model, batch, config).backward()
