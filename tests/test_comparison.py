@@ -55,6 +55,10 @@ def test_differing_blocks_are_compared_by_source_and_what_a_run_lacks_is_nan(rec
 def test_by_block_never_equates_blocks_of_different_sizes(records):
     with pytest.raises(al.InputError, match="blocks differ"):
         measure({it: records[it] for it in ("block", "full")}, "share", by="block")
+    runs = {it: over(records[it], [0, 1]) for it in ("block", "full")}
+    assert history(runs, "alpha", reader="final", block="embed").shape == (2, 2)
+    with pytest.raises(al.InputError, match="other sources from run to run"):
+        history(runs, "alpha", reader="final", block="block.2")
 
 
 def test_depths_are_matched_by_kind_at_relative_depth_and_stay_in_order(records):

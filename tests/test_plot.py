@@ -107,9 +107,11 @@ def test_a_long_loss_curve_is_thinned_and_keeps_its_spikes(tmp_path):
     np.testing.assert_array_equal(curve.y, values[curve.x])
 
 
-@pytest.mark.parametrize("draw", [al.plot.mixing, al.plot.dilution, al.plot.gradients])
-def test_a_runs_name_stays_text(records, draw):
-    text = draw({"<i>$x$ %{z}": records["full"]}).to_json(engine="json").replace("\\u003c", "<")
+@pytest.mark.parametrize("name", ["mixing", "dilution", "dynamics", "loss", "drift", "depth_by_step", "difference"])
+def test_a_runs_name_stays_text(seeds, name):
+    quantity = {"depth_by_step": ["sink"], "difference": ["share"]}.get(name, [])
+    figure = getattr(al.plot, name)({"<i>$x$ %{z}": seeds["b-seed0"], "b": seeds["b-seed1"]}, *quantity)
+    text = figure.to_json(engine="json").replace("\\u003c", "<")
     assert "&lt;i&gt;&#36;x&#36; &#37;{z}" in text.replace("\\u0026", "&") and "<i>" not in text
 
 

@@ -9,7 +9,7 @@ import xarray as xr
 
 from attnres_lens.analysis.catalog import METRICS, QUANTITIES
 from attnres_lens.analysis.regrouping import By, regroup
-from attnres_lens.analysis.selection import Data, Run, by_name, group, load, record_at, with_labels
+from attnres_lens.analysis.selection import Data, Run, by_name, group, load, record_at, records, with_labels
 from attnres_lens.analysis.weights import bare
 from attnres_lens.errors import InputError, require_count
 from attnres_lens.schema import listed
@@ -131,11 +131,23 @@ def each_at(data: Data, name: str, step: int | None, by: By | None = None) -> di
     return of_each(data, name, lambda run: at_step(run, name, step, by))
 
 
+def at_hand(runs: Mapping[str, Run], names: Iterable[str], step: int | None) -> Mapping[str, Run]:
+    """For several quantities of one step: lazy records whose labels are read once, if those hold all that is needed."""
+    if not all(it in QUANTITIES and "token" not in QUANTITIES[it].dims for it in names):
+        return runs
+    return {key: with_labels(record) for key, record in records(runs, step).items()} or runs
+
+
 def each_over(
     data: Data, name: str, limit: int | None, by: By | None, labels: Mapping[str, str]
 ) -> dict[str, xr.Dataset]:
     chosen = "".join(f", at {dim} {label!r}" for dim, label in labels.items())
-    return of_each(data, name, lambda run: over_steps(run, name, limit, by, labels), f" over steps{chosen}")
+    parts = of_each(data, name, lambda run: over_steps(run, name, limit, by, labels), f" over steps{chosen}")
+    if "block" in labels:
+        members = {(*it["source"].values[it["source_block"].values == labels["block"]],) for it in parts.values()}
+        if len(members) > 1:
+            raise InputError(f"{labels['block']} holds other sources from run to run. Choose a source instead.")
+    return parts
 
 
 def as_list(names: str | Iterable[str]) -> Sequence[str]:

@@ -1,6 +1,6 @@
 """Taking a record, a run or several runs alike."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Hashable, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -42,11 +42,16 @@ def group(run: Run, name: str) -> xr.Dataset | None:
 
 def with_labels(part: xr.Dataset) -> xr.Dataset:
     """With its coordinates in memory, and their text as in a fresh record: xarray cannot pad or join a store's."""
-    return part.assign_coords({key: _plain(it.variable) for key, it in part.coords.items()})
+    return _replaced(part, part.coords)
 
 
 def load(part: xr.Dataset) -> xr.Dataset:
-    return with_labels(part).assign({key: _plain(it.variable) for key, it in part.data_vars.items()})
+    return _replaced(part, part.variables)
+
+
+def _replaced(part: xr.Dataset, names: Container[Hashable]) -> xr.Dataset:
+    found = {key: _plain(it) if key in names else it for key, it in part.variables.items()}
+    return xr.Dataset({it: found[it] for it in part.data_vars}, {it: found[it] for it in part.coords}, part.attrs)
 
 
 def _plain(variable: xr.Variable) -> xr.Variable:

@@ -55,7 +55,7 @@ def history(
             chosen = ["mean over depth"]
         elif left:
             raise InputError(f"A curve of {name} needs a choice of {' and '.join(left)}, as in {left[0]}=….")
-        title = " · ".join([theme.heading(sample.attrs.get("long_name", name)), *chosen])
+        title = " · ".join([theme.heading(theme.literal(sample.attrs.get("long_name", name))), *chosen])
         _panel(grid, panel, cast.lines(parts, name), along, title, theme.axis_name(name, sample), log)
     return grid.figure()
 

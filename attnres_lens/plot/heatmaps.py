@@ -182,7 +182,7 @@ def _boundaries(part: xr.Dataset, name: str, xref: str, yref: str) -> list[Spec]
     lines = [f"M-0.5,{y + 0.5}L{reach[y + 1] - 0.5},{y + 0.5}" for y in np.flatnonzero(owners[1:] != owners[:-1])]
     for x in np.flatnonzero(blocks[1:] != blocks[:-1]) if across == "source" else []:
         lines.append(f"M{x + 0.5},{np.searchsorted(depth, x) - 0.5}L{x + 0.5},{len(depth) - 0.5}")
-    line = {"color": "#4b5563", "width": 1.5 if len(blocks) <= 40 else 0.7}
+    line = {"color": theme.MUTED, "width": 2.5 if len(blocks) <= 40 else 1}
     return [{"type": "path", "path": "".join(lines), "xref": xref, "yref": yref, "line": line}] if lines else []
 
 

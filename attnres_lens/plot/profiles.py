@@ -6,8 +6,8 @@ import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
 
-from attnres_lens.analysis.evaluation import as_list, each_at
-from attnres_lens.analysis.selection import Data, record_at
+from attnres_lens.analysis.evaluation import as_list, at_hand, each_at
+from attnres_lens.analysis.selection import Data, records
 from attnres_lens.errors import InputError
 from attnres_lens.plot import curves, theme
 from attnres_lens.plot.grid import Grid
@@ -42,9 +42,9 @@ def profile(
     groups by the stored settings, and a dict names the groups.
     """
     names, cast = as_list(names), Cast(data, seeds, colors)
-    grid = Grid(in_rows(len(names)), PANEL_HEIGHT)
+    grid, found = Grid(in_rows(len(names)), PANEL_HEIGHT), at_hand(cast.runs, names, step)
     for panel, name in enumerate(names):
-        parts = each_at(cast.runs, name, step, "kind" if by_kind else None)
+        parts = each_at(found, name, step, "kind" if by_kind else None)
         _panel(grid, panel, cast, name, with_stat(parts, name, stat), log)
     return grid.figure()
 
@@ -61,11 +61,15 @@ def dilution(
     """Magnitudes by depth, and what the newest source and the embedding contribute to each reader."""
     names = ("input_rms", "output_rms", "block_rms", "newest_contribution", "embedding_contribution")
     cast, grid = Cast(data, seeds, colors), Grid([3, 2], PANEL_HEIGHT)
+    found = at_hand(cast.runs, names, step)
+    doubtful = {
+        key: it["unexplained"].values > it["unexplained_limit"].values for key, it in records(found, step).items()
+    }
     for panel, name in enumerate(names):
-        parts = with_stat(each_at(cast.runs, name, step), name, stat)
+        parts = with_stat(each_at(found, name, step), name, stat)
         _panel(grid, panel, cast, name, parts, log and name != "newest_contribution")
         if name in AXES:
-            _mark_unexplained(grid, panel, cast, name, parts, step)
+            _mark_unexplained(grid, panel, name, parts, doubtful)
     return grid.figure()
 
 
@@ -93,8 +97,10 @@ def dynamics(
 ) -> go.Figure:
     """The paper's three panels: the loss over training, and magnitudes and gradients by depth."""
     cast, grid = Cast(data, seeds, colors), Grid([3], PANEL_HEIGHT + 50)
-    for panel, name, title in ((1, "block_rms", "output magnitude"), (2, "param_grad_norm", "gradient magnitude")):
-        _panel(grid, panel, cast, name, with_stat(each_at(cast.runs, name, step), name, stat), log, title)
+    titles = {"block_rms": "output magnitude", "param_grad_norm": "gradient magnitude"}
+    found = at_hand(cast.runs, titles, step)
+    for panel, (name, title) in enumerate(titles.items(), start=1):
+        _panel(grid, panel, cast, name, with_stat(each_at(found, name, step), name, stat), log, title)
     curves.main_loss(grid, 0, cast)
     return grid.figure()
 
@@ -115,7 +121,8 @@ def _panel(
         xaxis = _over_depth(grid, panel, lines, name) if along in ("reader", "source") else _bars(grid, panel, lines)
         shown = np.concatenate([it.values.ravel() for line in lines for it in line.values.data_vars.values()])
         yaxis = theme.scale_axis(log, shown) | theme.titled(axis)
-    grid.frame(panel, theme.heading(title or TITLES.get(name) or sample.attrs.get("long_name", name)), xaxis, yaxis)
+    title = title or TITLES.get(name) or theme.literal(sample.attrs.get("long_name", name))
+    grid.frame(panel, theme.heading(title), xaxis, yaxis)
     if not any(np.isfinite(it.values["mean"].values).any() for it in lines):
         grid.note(panel, "no values")
 
@@ -150,13 +157,11 @@ def _over_depth(grid: Grid, panel: int, lines: Sequence[Line], name: str) -> dic
 
 
 def _mark_unexplained(
-    grid: Grid, panel: int, cast: Cast, name: str, parts: Mapping[str, xr.Dataset], step: int | None
+    grid: Grid, panel: int, name: str, parts: Mapping[str, xr.Dataset], doubtful: Mapping[str, np.ndarray]
 ) -> None:
     relative = len({it.sizes["source"] for it in parts.values()}) > 1
     for key, part in parts.items():
-        record = record_at(cast.runs[key], step)
-        assert record is not None
-        over = record["unexplained"].values > record["unexplained_limit"].values
+        over = doubtful[key]
         x, y = _depths(part, name, relative)[over], part[name].values[over]
         _mark(grid, panel, x, y, "reader not explained by the sources", "x")
 
@@ -196,4 +201,6 @@ def _counts(grid: Grid, panel: int, lines: Sequence[Line]) -> dict:
         bar = {"type": "bar", "x": x, "y": 100 * counts / max(1, counts.sum()), "marker": {"color": line.color}}
         grid.add(panel, bar | {"name": _named(line), "legendgroup": line.label, "hovertemplate": "%{x}: %{y:.1f}%"})
         seen |= set(x)
-    return {"showgrid": False} | ({"tickvals": sorted(seen)} if len(seen) <= 16 else {})
+    if len(seen) > 16:
+        return {"showgrid": False}
+    return {"type": "category", "categoryarray": sorted(seen), "tickson": "boundaries", "showgrid": True}

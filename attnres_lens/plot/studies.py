@@ -56,7 +56,7 @@ def costs(table: xr.Dataset) -> go.Figure:
         bars = {"type": "bar", "x": schemes, "y": column.values, "name": str(column.name), "showlegend": False}
         labels = {"texttemplate": "%{y:.3~s}", "textposition": "outside", "cliponaxis": False}
         grid.add(panel, bars | labels | {"marker": {"color": list(theme.run_colors(schemes).values())}})
-        axis = theme.titled(column.attrs["units"]) | {"range": [0, 1.12 * float(column.max())]}
+        axis = theme.titled(column.attrs["units"]) | {"range": [0, 1.12 * float(column.max())], "exponentformat": "SI"}
         grid.frame(panel, theme.heading(column.attrs["long_name"]), {"showgrid": False}, axis)
     return grid.figure()
 

@@ -61,7 +61,7 @@ def titled(text: str) -> dict[str, Any]:
 
 
 def heading(text: str) -> str:
-    return f"<b>{literal(text[:1].upper() + text[1:])}</b>"
+    return f"<b>{text[:1].upper()}{text[1:]}</b>"
 
 
 def axis_name(name: str, values: xr.DataArray) -> str:

@@ -109,7 +109,7 @@ def _sections(
     learning = {name: run for name, run in shown.items() if "alpha" in records[name]}
     has_steps = any(len(analysis.steps(it)) > 1 for it in runs.values())
     weighing = {name: runs[name] for name, record in records.items() if "alpha" in record}
-    own = {"seeds": {label: [it for it in names if it in weighing] for label, names in groups.items()}}
+    own = {label: [it for it in names if it in weighing] for label, names in groups.items()}
 
     if card is not None and card["value"].count():
         by_group = {label: colors[members[0]] for label, members in groups.items()}
@@ -127,7 +127,9 @@ def _sections(
     yield Section("Contribution", caption, lambda: plot.contribution(shown, step))
     if card is not None:
         caption = f"Read each line against its dotted twin: a reader with more blocks has smaller weights.{bands}"
-        yield Section("Where the weight goes", caption, lambda: plot.profile(weighing, OF_WEIGHTS, step, **look | own))
+        yield Section(
+            "Where the weight goes", caption, lambda: plot.profile(weighing, OF_WEIGHTS, step, seeds=own, colors=colors)
+        )
     caption = f"Under PreNorm dilution the stream grows with depth, and each new source counts for less in it.{bands}"
     yield Section("Dilution", caption, lambda: plot.dilution(runs, step, **look))
     caption = "How the learning signal is spread over depth, before clipping."
