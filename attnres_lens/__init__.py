@@ -14,7 +14,8 @@ from attnres_lens.errors import (
 )
 
 if TYPE_CHECKING:
-    from attnres_lens import analysis, models, plot
+    from attnres_lens import analysis, models, plot, reporting
+    from attnres_lens.hooks.ablation.ablating import ablate
     from attnres_lens.hooks.auditing.checks import audit
     from attnres_lens.hooks.capturing import capture, find_wiring
     from attnres_lens.hooks.recording.lightning_callback import LightningCallback
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from attnres_lens.loading import load_model
     from attnres_lens.retrofitting.handle import retrofit
     from attnres_lens.series import capture_checkpoints
-    from attnres_lens.store import open_run, open_runs, save_run
+    from attnres_lens.store import open_run, open_runs, save_ablation, save_run
 
 __all__ = [
     "InputError",
@@ -40,6 +41,7 @@ __all__ = [
     "TrainerCallback",
     "Wiring",
     "WiringError",
+    "ablate",
     "analysis",
     "audit",
     "capture",
@@ -50,7 +52,9 @@ __all__ = [
     "open_run",
     "open_runs",
     "plot",
+    "reporting",
     "retrofit",
+    "save_ablation",
     "save_run",
 ]
 
@@ -63,6 +67,7 @@ __getattr__ = lazy.exports(
         "Source": ".hooks.wiring",
         "TrainerCallback": ".hooks.recording.trainer_callback",
         "Wiring": ".hooks.wiring",
+        "ablate": ".hooks.ablation.ablating",
         "analysis": ".analysis",
         "audit": ".hooks.auditing.checks",
         "capture": ".hooks.capturing",
@@ -73,7 +78,9 @@ __getattr__ = lazy.exports(
         "open_run": ".store",
         "open_runs": ".store",
         "plot": ".plot",
+        "reporting": ".reporting",
         "retrofit": ".retrofitting.handle",
+        "save_ablation": ".store",
         "save_run": ".store",
     },
 )

@@ -158,7 +158,7 @@ def _restore_retrofit(model: nn.Module, name: str, block_size: int, revision: st
     handle, files = retrofit(model, block_size), {"model.safetensors"}
     if index := fetch("model.safetensors.index.json"):
         files = {file for key, file in json.loads(read_text(Path(index)))["weight_map"].items() if RETROFIT in key}
-    stored = {}
+    stored: dict[str, torch.Tensor] = {}
     try:
         for file in files:
             with safe_open(fetch(file), "pt") as weights:

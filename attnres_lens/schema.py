@@ -18,6 +18,9 @@ Scheme = Literal["standard", "scaled", "full", "block", "static", "other"]
 EMBED = "embed"
 FINAL = "final"
 
+#: A stored ablation's group is named `ablation-BY-HOW`.
+ABLATION_PREFIX = "ablation-"
+
 #: With fewer channels than this left over after the sources, a fit has too few residuals to judge itself by.
 SPARE_CHANNELS = 16
 
@@ -114,10 +117,33 @@ VARIABLES: dict[str, Definition] = {
     "token_contribution": _define("token reader source", "contribution", "One token's ‖M_i v_i‖ / ‖h‖."),
     "token_alpha": _define("token reader block", "depth-attention weight", "One token's softmax weights."),
     "token_unexplained": _define("token reader", "unexplained share", "One token's ‖h − Σ M_i v_i‖ / ‖h‖."),
+    "token_logit_share": _define(
+        "token source",
+        "direct share of the logit",
+        "What M_i v_i in the final reader adds to the predicted token's logit, at the final norm's actual scale.",
+    ),
+    "token_logit_bias": _define("token", "bias in the logit", "What the biases of the final norm and the head add."),
+    "token_logit": _define("token", "predicted logit", "The head's largest output: the shares plus the bias."),
+    "token_predicted_id": _define("token", "predicted token id", "The token with that logit."),
+    "token_predicted_text": _define("token", "predicted token", "That token as text; empty without a tokenizer."),
     "token_id": _define("token", "token id", "The token's id; −1 where the input has none."),
     "token_text": _define("token", "token text", "The token as text; empty without a tokenizer."),
     "token_position": _define("token", "position", "Place among its sequence's real tokens; −1 in an unused slot."),
     "token_sequence": _define("token", "sequence", "Which sequence of the step the token is in; −1 in an unused slot."),
+}
+
+#: The variables of an ablation. They lie along what was removed: sources, blocks, or readers and one of those.
+ABLATION: dict[str, Definition] = {
+    "loss_change": _define("", "change in loss", "The loss with the edit, less the loss without it."),
+    "loss_change_low": _define("", "lower end of the change", "Of a 95% Student-t interval over sequences."),
+    "loss_change_high": _define("", "upper end of the change", "Of a 95% Student-t interval over sequences."),
+    "estimate": _define("", "first-order change in loss", "∂loss/∂h times the change in h, summed over tokens."),
+    "weight": _define("", "mean weight", "Of what is removed, over tokens and over the readers that see it."),
+    "loss": _define("", "loss", "Without any edit."),
+    "rounding": _define(
+        "", "change under an empty edit", "When every reader's input is rebuilt as Σ M_i v_i. Less than this is noise."
+    ),
+    "n_sequences": _define("", "sequences", "Those that the intervals rest on."),
 }
 
 COORDINATES: dict[str, Definition] = {

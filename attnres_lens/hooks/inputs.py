@@ -191,6 +191,10 @@ def default_loss(output: Any, batch: Batch) -> Tensor:
     """The model's own loss if it was given labels, or else the mean next-token loss over pairs of real tokens."""
     if batch.call.kwargs.get("labels") is not None and isinstance(own := getattr(output, "loss", None), Tensor):
         return own
+    return next_token_loss(output, batch)
+
+
+def next_token_loss(output: Any, batch: Batch, reduction: str = "mean") -> Tensor:
     logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", pick(output, ()))
     targets = batch.targets
     fits = targets is not None and logits is not None and logits.shape[:-1] in (targets.shape, (targets.numel(),))
@@ -204,4 +208,6 @@ def default_loss(output: Any, batch: Batch) -> Tensor:
             "The next-token loss needs a sequence of at least two tokens. Give more, or grads=False (--no-grads)."
         )
     wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return F.cross_entropy(wide.flatten(0, -2), targets.flatten().to(logits.device), ignore_index=IGNORED)
+    return F.cross_entropy(
+        wide.flatten(0, -2), targets.flatten().to(logits.device), ignore_index=IGNORED, reduction=reduction
+    )

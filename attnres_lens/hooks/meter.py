@@ -1,8 +1,7 @@
 """The hooks of one record, over any number of forward and backward passes."""
 
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,13 +11,14 @@ from torch import Tensor, nn
 
 from attnres_lens.errors import InputError, WiringError, require_count
 from attnres_lens.hooks import parameters
-from attnres_lens.hooks.calls import Call, arguments, pick
-from attnres_lens.hooks.operations import Operations
+from attnres_lens.hooks.calls import Call
+from attnres_lens.hooks.logits import Head
 from attnres_lens.hooks.passes import Pass
 from attnres_lens.hooks.rows import spans
 from attnres_lens.hooks.sampling import smallest
 from attnres_lens.hooks.solver import check_heads, rounding_limit, solve
-from attnres_lens.hooks.wiring import Reader, Side, Source, Tap, Wiring
+from attnres_lens.hooks.taps import Taps
+from attnres_lens.hooks.wiring import Reader, Source, Tap, Wiring
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,62 +53,35 @@ class Reading:
     n_sequences: int
 
 
-class Hook:
-    """A hook that stays behind when its model is copied or pickled: the copy gets one that does nothing."""
-
-    def __init__(self, function: Callable[..., None] | None = None) -> None:
-        self.function = function
-
-    def __call__(self, *args: Any) -> None:
-        if self.function is not None:
-            self.function(*args)
-
-    def __reduce__(self) -> tuple:
-        return Hook, ()
-
-
 class Meter:
     """`begin` and `end` frame each forward pass. A fault in a hook is kept for `read`, and never stops the model."""
 
     def __init__(self, model: nn.Module, wiring: Wiring, options: Options, scale: parameters.Scale = None) -> None:
         self.model, self.wiring, self.options, self._scale = model, wiring, options, scale
-        self._operations = ExitStack()
+        self._taps = Taps(model, wiring, self._take, again=self._take_again, guard=self._guarded)
         self.passes: list[Pass] = []
         self.fault: Exception | None = None
         self.embedding: Tensor | None = None
         """The embedding of the pass under way: a backward pass that reaches it has gone through every source."""
         self._call: Call | None = None
         self._current: Pass | None = None
-        self._calls: Counter[tuple[str, Side]] = Counter()
         self._sample: dict[str, Tensor] = {}
-        self._at_start: list[tuple[int, Tap]] = []
+        self._head: Head | None = None
 
-    @contextmanager
-    def attached(self) -> Iterator[None]:
-        taps: dict[tuple[str, Side], list[tuple[int, Tap]]] = defaultdict(list)
-        for index, source in enumerate(self.wiring.sources):
-            taps[source.module, source.side].append((index, source))
-        for index, reader in enumerate(self.wiring.readers):
-            taps[reader.module, reader.side].append((index, reader))
-            if isinstance(reader.weights, str):
-                tap = Tap(reader.name, reader.weights, side="output", call=reader.call, pos_first=reader.pos_first)
-                taps[reader.weights, "output"].append((index, tap))
-        with ExitStack() as hooks:
-            hooks.enter_context(self._operations)
-            self._at_start = taps.pop(("", "input"), [])
-            for place, rows in taps.items():
-                module, hook = self.model.get_submodule(place[0]), Hook(partial(self._observe, place, rows))
-                register = module.register_forward_pre_hook if place[1] == "input" else module.register_forward_hook
-                hooks.enter_context(register(hook, with_kwargs=True))
-            yield
+    def attached(self) -> AbstractContextManager[None]:
+        return self._taps.attached()
+
+    def watching_head(self) -> AbstractContextManager[None]:
+        """Also take each source's share of the predicted logit. For a record of a single forward pass."""
+        self._head = Head(self.model, self.wiring.readers[-1], lambda: self._current, self._guarded)
+        return self._head.watched()
 
     def begin(self, call: Call) -> None:
         self._call, self._current = call, None
-        self._calls.clear()
-        self._observe(("", "input"), self._at_start, self.model, (), {})
+        self._taps.begin()
 
     def end(self) -> None:
-        self._operations.close()
+        self._taps.end()
         call, current = self._call, self._current
         self._call = self._current = self.embedding = None
         if call is None or self.fault is not None:
@@ -131,40 +104,18 @@ class Meter:
                 self._sample[name] = torch.cat([self._sample[name], sample.pop(name)])[chosen]
         sample.clear()
 
-    def _observe(self, place: tuple[str, Side], rows: list[tuple[int, Tap]], _module: nn.Module, *seen: Any) -> None:
-        self._operations.close()
-        if self.fault is not None:
-            return
-        value = arguments(*seen) if place[1] == "input" else seen[2]
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
         try:
             with torch.no_grad():
-                if self._call is None:
-                    self._observe_again(rows, value)
-                    return
-                call = self._calls[place]
-                self._calls[place] += 1
-                due = [(index, tap) for index, tap in rows if tap.call == call]
-                unseen = [(index, tap) for index, tap in due if isinstance(tap, Source) and tap.operation]
-                for index, tap in due:
-                    if (index, tap) not in unseen:
-                        self._take(self._call, index, tap, value)
-            for index, tap in unseen:
-                self._operations.enter_context(Operations(partial(self._observe_operation, self._call, index, tap)))
+                yield
         except Exception as fault:
-            self.fault = fault
+            self.fault = self.fault or fault
 
-    def _observe_operation(self, call: Call, index: int, tap: Tap, number: int, result: Tensor) -> None:
-        if isinstance(tap, Source) and number == tap.operation:
-            try:
-                with torch.no_grad():
-                    self._take(call, index, tap, result)
-            except Exception as fault:
-                self.fault = fault
-
-    def _take(self, call: Call, index: int, tap: Tap, value: Any) -> None:
-        tensor = pick(value, tap.key)
-        if tensor is None:
-            raise WiringError(f"{tap.name}: the {tap.side} of {tap.module} holds no tensor at key {tap.key}.")
+    def _take(self, index: int, tap: Tap, tensor: Tensor) -> None:
+        call = self._call
+        if call is None or self.fault is not None:
+            return
         if self._current is None:
             n_sequences = sum(len(it.grid.real) for it in self.passes)
             self._current = Pass(
@@ -178,14 +129,11 @@ class Meter:
         else:
             self._current.see_weights(index, tap, tensor)
 
-    def _observe_again(self, rows: list[tuple[int, Tap]], value: Any) -> None:
-        """Outside a forward pass, a hook fires when activation checkpointing recomputes."""
-        for index, tap in rows:
-            tensor = pick(value, tap.key)
-            if isinstance(tap, Source) and not tap.operation and tensor is not None and tensor.requires_grad:
-                for earlier in self.passes:
-                    if index in earlier.awaiting:
-                        earlier.see_again(index, tensor)
+    def _take_again(self, index: int, tap: Tap, tensor: Tensor) -> None:
+        if isinstance(tap, Source) and tensor.requires_grad:
+            for earlier in self.passes:
+                if index in earlier.awaiting:
+                    earlier.see_again(index, tensor)
 
     @torch.no_grad()
     def read(self) -> Reading:
@@ -223,6 +171,8 @@ class Meter:
         if first.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
             dtypes.add(torch.float16)  # TF32 has the same ten bits
         limits = [rounding_limit(dtypes, count) for count in n_seen]
+        if self._head is not None and heads == 1:
+            arrays |= self._head.shares(sources, fit.coefficient[:, -1], max(1e-4, 3 * limits[-1]))
         masked = any(it.masked for it in self.passes)
         return Reading(
             wiring, arrays, n_seen, limits, first.width, masked, sum(len(it.grid.real) for it in self.passes)

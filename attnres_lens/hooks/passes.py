@@ -67,7 +67,10 @@ class Pass:
         self.sample[f"reader.{index}"] = tokens[self._chosen]
 
     def see_weights(self, index: int, tap: Tap, tensor: Tensor) -> None:
-        self.sample[f"weights.{index}"] = self._flat(tap, tensor)[self._chosen]
+        self.sample[f"weights.{index}"] = self.sampled(tensor, tap.pos_first)
+
+    def sampled(self, tensor: Tensor, pos_first: bool) -> Float[Tensor, "chosen last"]:
+        return self._flat(pos_first, tensor)[self._chosen]
 
     def see_source(self, index: int, tap: Tap, tensor: Tensor, with_grad: bool) -> None:
         if index != self.n_sources:
@@ -113,7 +116,7 @@ class Pass:
 
     def _keep_gradient(self, index: int, tap: Tap, applies: Tensor | None, grad: Tensor) -> None:
         column = self.per_token["output_grad_rms"][:, index]
-        rms = _rms(self._flat(tap, grad.reshape(-1, self.width)))
+        rms = _rms(self._flat(tap.pos_first, grad.reshape(-1, self.width)))
         if applies is not None:
             rms = torch.where(applies, rms, column)
         elif index in self._graded:  # two backward passes through one graph: their RMS do not add up
@@ -128,11 +131,11 @@ class Pass:
                 f"{tuple(self.grid.real.shape)} tokens of width {self.width}."
             )
         self.dtypes.add(tensor.dtype)
-        return self._flat(tap, tensor)
+        return self._flat(tap.pos_first, tensor)
 
-    def _flat(self, tap: Tap, tensor: Tensor) -> Tensor:
+    def _flat(self, pos_first: bool, tensor: Tensor) -> Tensor:
         tensor = tensor.detach().to(self.device)
-        if tap.pos_first:
+        if pos_first:
             tensor = tensor.reshape(*self.grid.real.shape[::-1], -1).transpose(0, 1)
         return tensor.reshape(self.grid.real.numel(), -1)
 

@@ -44,6 +44,8 @@ def _probe(model: nn.Module, batch: Batch, wiring: Wiring, options: Options, sca
     with borrowed(model), torch.set_grad_enabled(options.grads), ExitStack() as stack:
         stack.enter_context(sharding.own_gradients(model) if sharded else _thawed(groups[0]))
         stack.enter_context(meter.attached())
+        if options.per_token:
+            stack.enter_context(meter.watching_head())
         if options.grads and (main := call.main).is_floating_point():
             call = call.map(lambda it: it.detach().requires_grad_() if it is main else it)
         meter.begin(call)

@@ -39,8 +39,11 @@ def summarise(reading: Reading, options: Options, attrs: Mapping[str, Any]) -> x
     if "query" in arrays:
         values["query"] = arrays["query"]
     if options.per_token:
-        values |= {name: sample[name] for name in ("token_id", "token_position", "token_sequence")}
-        values["token_text"] = np.array([_text(options.tokenizer, int(it)) for it in sample["token_id"]], dtype=object)
+        values |= {name: it for name, it in sample.items() if name.startswith("token_")}
+        for name in [it for it in ("token", "token_predicted") if f"{it}_id" in sample]:
+            values[f"{name}_text"] = np.array(
+                [_text(options.tokenizer, int(it)) for it in sample[f"{name}_id"]], object
+            )
     values |= {
         "loss": np.array(arrays.get("loss", np.nan), float),
         "tokens_seen": np.array(arrays.get("tokens_seen", np.nan), float),

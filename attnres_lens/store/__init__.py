@@ -1,5 +1,6 @@
 """Runs on disk. The only code that touches zarr."""
 
+from attnres_lens.store.ablations import save_ablation
 from attnres_lens.store.paths import require_free, set_aside
 from attnres_lens.store.reading import find_runs, open_run, open_runs
 from attnres_lens.store.root import is_run, last_commit
@@ -15,6 +16,7 @@ __all__ = [
     "open_runs",
     "report_identical",
     "require_free",
+    "save_ablation",
     "save_run",
     "scalar_key",
     "set_aside",

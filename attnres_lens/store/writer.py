@@ -20,7 +20,6 @@ from attnres_lens.store.paths import lock, require_free, shelf_for
 from attnres_lens.store.reading import open_run
 from attnres_lens.store.table import Table, blank
 
-GROUPS = ("depth", "scalars", "tokens")
 COPY_BYTES = 2**26
 
 
@@ -77,7 +76,7 @@ class RunWriter:
     def roll_back(self) -> None:
         """Forget all that was written since the last commit."""
         _, nodes = root.read_root(self.path)
-        self._tables = {name: Table(self.path, name, nodes) for name in GROUPS if name in nodes}
+        self._tables = {name: Table(self.path, name, nodes) for name in nodes if "/" not in name}
         steps = {name: table.read(names=["step"])["step"] for name, table in self._tables.items()}
         self.last_step = int(max(steps.get("depth", ()), default=-1))
         self._scalar_steps = steps.get("scalars", np.empty(0, np.int64))
@@ -101,8 +100,7 @@ class RunWriter:
         if per_token:
             groups["tokens"] = self._padded(record[per_token])
         for name, group in groups.items():
-            table = self._table(name)
-            table.write(group.expand_dims(step=np.array([step], np.int64)), table.length)
+            self.extend(name, step, group)
         self.last_step = step
 
     def require_fitting(self, step: int, record: xr.Dataset) -> None:
@@ -143,6 +141,11 @@ class RunWriter:
         table.write(xr.Dataset(variables, {"step": steps}), start)
         self._scalar_steps = np.concatenate([self._scalar_steps[:start], steps])
         return late
+
+    def extend(self, group: str, step: int, values: xr.Dataset) -> None:
+        """Add a row to a further group."""
+        table = self._table(group)
+        table.write(values.expand_dims(step=np.array([step], np.int64)), table.length)
 
     def commit(self) -> None:
         nodes = {node: it for table in self._tables.values() for node, it in table.nodes().items()}

@@ -13,7 +13,8 @@ from attnres_lens.errors import InputError
 from attnres_lens.hooks import parameters
 from attnres_lens.hooks.calls import Call
 from attnres_lens.hooks.guards import in_backward
-from attnres_lens.hooks.meter import Hook, Meter
+from attnres_lens.hooks.meter import Meter
+from attnres_lens.hooks.taps import Hook
 from attnres_lens.hooks.wiring import Wiring
 
 
@@ -62,7 +63,7 @@ class Passes:
         self._counts = not (is_evaluation or (in_backward() and self._seen_forward) or self.fault)
         if not self._counts:
             return
-        self._seen_forward |= not in_backward
+        self._seen_forward |= not in_backward()
         try:
             call = Call.of(self.model, args, kwargs)
             call = call if self._masks is None else replace(call, mask=self._next_mask(call.batch))

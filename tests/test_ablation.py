@@ -1,0 +1,281 @@
+"""Ablations against the same edit made by hand, and logit shares against the logit."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import xarray as xr
+from oracles import BY_HAND, VARIANTS, assert_same_weights, gpt2, hooks_on, ours, tokens
+from scipy import stats
+from torch.nn import functional as F
+from zoo.families import FAMILIES
+from zoo.ports import make_port
+
+import attnres_lens as al
+from attnres_lens.models.sublayers import Positions
+
+IDS = tokens(4, 6, vocab=50)
+close = lambda actual, expected: np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=1e-8)  # noqa: E731
+
+
+def losses(logits):
+    return F.cross_entropy(logits[:, :-1].mT, IDS[:, 1:], reduction="none").mean(1)
+
+
+@torch.no_grad()
+def by_hand(model, source=lambda i, v: v, alpha=lambda r, a: a, part=lambda r, i, v: v):
+    """Each sequence's loss, in GPT-2 or in our model with blocks of 2, with a place for each kind of edit."""
+    if is_gpt2 := hasattr(model, "transformer"):
+        body = model.transformer
+        embedding = body.wte(IDS) + body.wpe.weight[:6]
+        steps = [
+            it
+            for layer in body.h
+            for it in (lambda h, b=layer: b.attn(b.ln_1(h))[0], lambda h, b=layer: b.mlp(b.ln_2(h)))
+        ]
+        steps.append(lambda h: model.lm_head(body.ln_f(h)))
+    else:
+        embedding = model.embed(IDS)
+        positions = Positions.of(model.config, embedding, None)
+        steps = [
+            lambda h, it=it: it.fn(it.norm(h), positions) for layer in model.layers for it in (layer.attn, layer.mlp)
+        ]
+        steps.append(lambda h: model.head(model.final.norm(h)))
+    sources, output = [], embedding
+    for reader, step in enumerate(steps):
+        sources.append(source(reader, output))
+        mixing = torch.ones(*IDS.shape, len(sources))
+        if not is_gpt2:
+            own = model.scheme.readers[reader]
+            blocks = torch.stack([sources[0], *(sum(sources[at : at + 2]) for at in range(1, len(sources), 2))], -2)
+            weights = alpha(reader, (F.rms_norm(blocks, [48], own.key_gain, 1e-6) @ own.query).softmax(-1))
+            mixing = weights[..., [(it + 1) // 2 for it in range(len(sources))]]
+        output = step(sum(mixing[..., [i]] * part(reader, i, v) for i, v in enumerate(sources)))
+    return losses(output)
+
+
+def change(model, **edit):
+    return float((by_hand(model, **edit) - by_hand(model)).mean())
+
+
+def stand_in(how, v):
+    return torch.zeros_like(v) if how == "zero" else v.mean((0, 1)).expand_as(v)
+
+
+def without(alpha, block):
+    if block >= alpha.shape[-1] or alpha.shape[-1] == 1:
+        return alpha
+    alpha = alpha.index_fill(-1, torch.tensor(block), 0)
+    return alpha / alpha.sum(-1, keepdim=True)
+
+
+MODELS = {"gpt2": (gpt2, None), "reported": (ours, None), "solved": (ours, BY_HAND)}
+
+
+@pytest.fixture(params=MODELS)
+def case(request):
+    make, wiring = MODELS[request.param]
+    model = make().double().eval()
+    return model, al.find_wiring(model, IDS, wiring=wiring)
+
+
+@pytest.mark.parametrize("how", ["zero", "mean"])
+def test_sources_and_blocks(case, how):
+    model, wiring = case
+    twin, clean = copy.deepcopy(model), []
+    by_hand(model, source=lambda i, v: clean.append(v) or v)
+    n = len(clean)
+    for by, groups in {
+        "source": [[it] for it in range(n)],
+        "block": [[0], *([it, it + 1] for it in range(1, n, 2))],
+    }.items():
+        result = al.ablate(model, IDS, by, how=how, wiring=wiring)
+        assert result.sizes[by] == len(groups)
+        for index, group in enumerate(groups):
+            each = by_hand(
+                model, source=lambda i, v, group=group: stand_in(how, clean[i]) if i in group else v
+            ) - by_hand(model)
+            row = result.isel({by: index})
+            close(row["loss_change"], each.mean())
+            close([row["loss_change_low"], row["loss_change_high"]], stats.ttest_1samp(each, 0).confidence_interval())
+        close(result["loss"], by_hand(model).mean())
+        assert abs(result["rounding"]) < 1e-9
+    assert_same_weights(model, twin)
+    assert hooks_on(model) == []
+
+
+@pytest.mark.parametrize("how", ["zero", "mean"])
+def test_edges_and_their_first_order_estimates(case, how):
+    model, wiring = case
+    result = al.ablate(model, IDS, "edge", how=how, exact=100, wiring=wiring)
+    n = result.sizes["source"]
+    assert (result["loss_change"].notnull() == np.tri(n, dtype=bool)).all()
+    for edge in zip(*np.tril_indices(n), strict=True):
+
+        def moved(by, edge=edge):
+            return change(model, part=lambda r, i, v: v + by * (stand_in(how, v) - v) if (r, i) == edge else v)
+
+        close(result["loss_change"][edge], moved(1))
+        assert float(result["estimate"][edge]) == pytest.approx((moved(1e-5) - moved(-1e-5)) / 2e-5, rel=1e-5, abs=1e-8)
+
+
+def test_only_the_strongest_or_the_listed_edges_are_run():
+    result = al.ablate(ours(), IDS, "edge", exact=3)
+    size = abs(result["estimate"])
+    assert int(result["loss_change"].count()) == 3
+    assert size.where(result["loss_change"].notnull()).min() > size.where(result["loss_change"].isnull()).max()
+    listed = al.ablate(ours(), IDS, "edge", exact=[("final", "attn.1")])["loss_change"]
+    assert int(listed.count()) == 1 and listed.sel(reader="final", source="attn.1").notnull()
+    close(result["weight"], al.capture(ours(), IDS)["mixing"])
+
+
+@pytest.mark.parametrize("wiring", [None, BY_HAND], ids=["reported", "solved"])
+def test_renormalised_uniform_and_frozen_alpha(wiring):
+    model, means = ours().double(), {}
+    blocks = al.ablate(model, IDS, "block", how="renormalise", wiring=wiring)
+    close(blocks["loss_change"], [change(model, alpha=lambda r, a, it=it: without(a, it)) for it in range(4)])
+    edges = al.ablate(model, IDS, "edge", how="renormalise", exact=100, wiring=wiring)["loss_change"]
+    assert edges.dims == ("reader", "block") and edges.count("block").values.tolist() == [0, 2, 2, 3, 3, 4, 4]
+    for reader, block in np.argwhere(edges.notnull().values):
+        close(
+            edges[reader, block],
+            change(model, alpha=lambda r, a, at=reader, it=block: without(a, it) if r == at else a),
+        )
+    by_hand(model, alpha=lambda r, a: means.setdefault(r, a))
+    forced = al.ablate(model, IDS, "alpha", wiring=wiring)["loss_change"]
+    close(forced.sel(alpha="uniform"), change(model, alpha=lambda r, a: torch.full_like(a, 1 / a.shape[-1])))
+    close(forced.sel(alpha="frozen"), change(model, alpha=lambda r, a: means[r].mean((0, 1)).expand_as(a)))
+
+
+@pytest.mark.parametrize("options", [{"layout": "pos"}, {"layout": "flat"}, {"norm": "fused"}, {"embed": "scaled"}])
+def test_layouts_and_hidden_norms_change_nothing(options):
+    plain, other = make_port(eps=1e-12).double(), make_port(eps=1e-12, **options).double()
+    if "embed" in options:
+        plain = copy.deepcopy(other)
+        with torch.no_grad():
+            expected = losses(plain(IDS)).mean()
+            plain.wte.weight.zero_()
+            close(al.ablate(other, IDS)["loss_change"][0], losses(plain(IDS)).mean() - expected)
+        return
+    for norm in (it for model in (plain, other) for it in model.modules() if isinstance(it, torch.nn.RMSNorm)):
+        norm.eps = 1e-12
+    for by, how in [("source", "mean"), ("edge", "zero"), ("edge", "renormalise"), ("alpha", "zero")]:
+        results = [al.ablate(it, IDS, by, how=how, exact=4) for it in (other, plain)]
+        for name in {"loss_change", "estimate"} & set(results[0]):
+            np.testing.assert_allclose(results[0][name], results[1][name], rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("variant", ["mhc", "highway", "sigmoid", "heads", "window"])
+def test_an_empty_edit_changes_the_loss_by_rounding_only(variant):
+    result = al.ablate(ours(**VARIANTS[variant]), IDS, "edge", exact=2)
+    assert abs(result["rounding"]) < 1e-5 < abs(result["loss_change"]).min()
+
+
+def test_a_retrofitted_model_without_its_queries_is_the_original():
+    model = gpt2().double().eval()
+    before, expected = by_hand(model).mean(), al.ablate(model, IDS)["loss_change"]
+    handle = al.retrofit(model, 2)
+    close(al.ablate(model, IDS)["loss_change"], expected)
+    for parameter in handle.parameters():
+        torch.nn.init.normal_(parameter, std=0.5)
+    result = al.ablate(model, IDS, "alpha")
+    close(result["loss"] + result["loss_change"].sel(alpha="uniform"), before)
+
+
+def test_padding_never_counts_and_one_sequence_has_no_interval():
+    model, ids = gpt2().double(), IDS[:1]
+    padded = {"input_ids": F.pad(ids, (3, 0)), "attention_mask": F.pad(torch.ones_like(ids), (3, 0))}
+    for by in ("source", "edge"):
+        results = [al.ablate(model, it, by, how="mean", exact=3) for it in (padded, ids)]
+        xr.testing.assert_allclose(*results)
+        assert results[0]["loss_change_low"].isnull().all()
+
+
+def test_a_loss_of_ones_own_with_a_value_per_sequence():
+    expected = al.ablate(ours(), IDS)
+    xr.testing.assert_allclose(al.ablate(ours(), IDS, loss=lambda logits, ids: losses(logits)), expected, atol=1e-5)
+
+
+def test_a_reader_on_the_stream_itself_is_refused():
+    wiring = al.Wiring(
+        reads=["transformer.h.*", "transformer.h.*.ln_2", "transformer.ln_f"],
+        writes=["transformer.h.*.attn", "transformer.h.*.mlp"],
+    )
+    with pytest.raises(al.WiringError, match="carried on to mlp"):
+        al.ablate(gpt2(), IDS, "edge", wiring=wiring)
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "cause"),
+    [
+        (ours, {"by": "layer"}, "source, block, edge, alpha"),
+        (gpt2, {"how": "renormalise"}, "no alpha"),
+        (ours, {"how": "renormalise"}, "by='block'"),
+        (ours, {"by": "edge", "exact": [("attn.0", "mlp.2")]}, "not an edge"),
+        (ours, {"loss": lambda logits, ids: logits}, "one for each sequence"),
+    ],
+)
+def test_what_cannot_be_done_is_named(make, options, cause):
+    with pytest.raises(al.InputError, match=cause):
+        al.ablate(make(), IDS, **options)
+
+
+def test_results_are_stored_with_their_run_and_survive_a_resume(tmp_path):
+    model, path = ours(), tmp_path / "run.zarr"
+
+    def record(step):
+        with al.Recorder(model, path, every=1, probe=IDS, resume=True) as rec, rec.step(step):
+            losses(model(IDS)).mean().backward()
+
+    record(0)
+    results = {"ablation-edge-zero": al.ablate(model, IDS, "edge"), "ablation-alpha": al.ablate(model, IDS, "alpha")}
+    for result in results.values():
+        al.save_ablation(result, path)
+    record(5)
+    al.save_ablation(results["ablation-alpha"], path)
+    with pytest.raises(al.OccupiedError, match="step 5 already"):
+        al.save_ablation(results["ablation-alpha"], path)
+    with pytest.raises(al.InputError, match="another model"):
+        al.save_ablation(al.ablate(gpt2(), IDS), path)
+    with pytest.raises(al.InputError, match="no record at step 3"):
+        al.save_ablation(results["ablation-alpha"], path, step=3)
+    assert al.open_run(path)["ablation-alpha"]["step"].values.tolist() == [0, 5]
+    record(3)
+    with xr.open_datatree(path) as run:
+        assert run.attrs["state"] == "finished"
+        for group, result in results.items():
+            np.testing.assert_array_equal(run[group]["loss_change"], [result["loss_change"]])
+
+    al.save_run({0: al.capture(ours(seed=1), IDS)}, tmp_path / "other.zarr")
+    with pytest.raises(al.InputError, match="other weights"):
+        al.save_ablation(results["ablation-alpha"], tmp_path / "other.zarr")
+
+
+@pytest.mark.parametrize("name", ["block", "mhc", "gpt2", "gemma", "phi", "fused", "pos"])
+def test_logit_shares_add_up_to_the_logit(name):
+    if name in FAMILIES:
+        model, ids = FAMILIES[name].make(random_gains=True)
+    else:
+        ports = {"fused": {"norm": "fused"}, "pos": {"layout": "pos"}}
+        model, ids = make_port(**ports[name]) if name in ports else ours(name), IDS
+    record = al.capture(model, ids, per_token=True)
+    output = model(ids)
+    logit, predicted = getattr(output, "logits", output).detach().flatten(0, 1).max(-1)
+    total = record["token_logit_share"].sum("source", skipna=False) + record["token_logit_bias"]
+    np.testing.assert_allclose(total, logit, rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(record["token_logit"], logit, rtol=1e-5)
+    assert record["token_predicted_id"].values.tolist() == predicted.tolist()
+
+
+def test_each_logit_share_is_the_sources_part_through_the_frozen_norm():
+    model, sources = gpt2().double().eval(), []
+    norm = model.transformer.ln_f
+    torch.nn.init.normal_(norm.weight), torch.nn.init.normal_(norm.bias)
+    by_hand(model, source=lambda i, v: sources.append(v.flatten(0, 1)) or v)
+    record = al.capture(model, IDS, per_token=True)
+    rows = model.lm_head.weight[record["token_predicted_id"].values].detach()
+    scale = (sum(sources).var(-1, correction=0, keepdim=True) + norm.eps).rsqrt()
+    parts = [((it - it.mean(-1, keepdim=True)) * scale * norm.weight.detach() * rows).sum(-1) for it in sources]
+    close(record["token_logit_share"], torch.stack(parts, 1))
+    close(record["token_logit_bias"], rows @ norm.bias.detach())
