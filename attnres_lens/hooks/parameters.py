@@ -65,7 +65,7 @@ def vector(model: nn.Module, name: str, grad_of: GradOf | None = None) -> Float[
 
 
 def wide(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
 
 
 def unscaled(grad: Tensor, scale: Scale) -> Tensor:

@@ -18,7 +18,8 @@ def depth_attention(
     blocks: Sequence[Float[Tensor, "*tokens d"]], query: Float[Tensor, " d"], eps: float = 1e-6
 ) -> Float[Tensor, "*tokens d"]:
     """One reader on its own: `Σ softmax_i(query · RMSNorm(b_i)) b_i`. `DepthAttention` shares work among readers."""
-    return weighted_sum(torch.cat([key_logits(it, query[None], eps) for it in blocks]).softmax(dim=0), blocks)[0]
+    logits, values = zip(*(key_logits(it, query[None], eps) for it in blocks), strict=True)
+    return weighted_sum(torch.cat(logits).softmax(dim=0), values)[0]
 
 
 class Query(nn.Module):
@@ -29,6 +30,9 @@ class Query(nn.Module):
         self.query = nn.Parameter(torch.zeros(d_model))
         self.key_gain = nn.Parameter(torch.ones(d_model))
         self.hook_alpha: nn.Module = nn.Identity()
+
+    def forward(self, logits: Float[Tensor, "block *tokens"]) -> Float[Tensor, "block *tokens"]:
+        return self.hook_alpha(logits.softmax(dim=0).movedim(0, -1)).movedim(-1, 0)
 
 
 class DepthAttention(Scheme):
@@ -58,7 +62,8 @@ class DepthAttention(Scheme):
 
     def start(self, embedding: Tensor) -> State:
         queries = self.queries()
-        return [queries, key_logits(embedding, queries, self.eps)[:, None], embedding]
+        logits, embedding = key_logits(embedding, queries, self.eps)
+        return [queries, logits[:, None], embedding]
 
     def read(self, state: State, index: int) -> tuple[Tensor, State]:
         queries, scores, *blocks = state
@@ -68,11 +73,11 @@ class DepthAttention(Scheme):
                 f"call returned. This state is at reader {len(queries) - len(scores)}; got {index}."
             )
         own, later = scores.split([1, len(scores) - 1])
-        logits = own[0]
+        logits = own.squeeze(0)
         if len(blocks) > len(logits):
-            logits = torch.cat([logits, key_logits(blocks[-1], queries[index : index + 1], self.eps)])
-        alpha = self.get_submodule(f"readers.{index}.hook_alpha")(logits.softmax(dim=0).movedim(0, -1))
-        h, blocks = weighted_sum(alpha.movedim(-1, 0), blocks)
+            unfinished, blocks[-1] = key_logits(blocks[-1], queries[index : index + 1], self.eps)
+            logits = torch.cat([logits, unfinished])
+        h, blocks = weighted_sum(self.readers[index](logits), blocks)
         return h, [queries, later, *blocks]
 
     def write(self, state: State, output: Tensor, index: int) -> State:
@@ -80,7 +85,7 @@ class DepthAttention(Scheme):
         # Under autocast, sums stay in the embedding's precision, as a standard stream does.
         total = output.to(blocks[0].dtype) if index % self.block_size == 0 else blocks.pop() + output
         if (index + 1) % self.block_size == 0:
-            logits = key_logits(total, queries[len(queries) - len(scores) :], self.eps)
+            logits, total = key_logits(total, queries[len(queries) - len(scores) :], self.eps)
             scores = torch.cat([scores, logits[:, None]], dim=1)
         return [queries, scores, *blocks, total]
 

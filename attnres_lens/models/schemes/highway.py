@@ -28,6 +28,6 @@ class Highway(Scheme):
         return state[0], state
 
     def write(self, state: State, output: Tensor, index: int) -> State:
-        (h,) = state
-        gate = (key_logits(h, self.gates[index][None], self.eps)[0] + self.biases[index]).sigmoid()[..., None]
+        logit, h = key_logits(state[0], self.gates[index][None], self.eps)
+        gate = (logit[0] + self.biases[index]).sigmoid()[..., None]
         return [wide(h).lerp(output.to(gate.dtype), gate).to(h.dtype)]

@@ -36,7 +36,7 @@ class Connection(nn.Module):
     def forward(
         self, streams: list[Float[Tensor, "*tokens d"]]
     ) -> tuple[Float[Tensor, "m *tokens"], Float[Tensor, "m *tokens"], Float[Tensor, "m m *tokens"]]:
-        dynamic = key_logits(torch.cat(streams, dim=-1), self.projection, self.eps)
+        dynamic, _ = key_logits(torch.cat(streams, dim=-1), self.projection, self.eps)
         biases = self.bias.view(-1, *[1] * (dynamic.ndim - 1)).split(self.sizes)
         read, write, transition = (
             scale * part + bias for scale, part, bias in zip(self.scale, dynamic.split(self.sizes), biases, strict=True)

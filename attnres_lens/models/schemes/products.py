@@ -1,6 +1,10 @@
 """The two products of depth attention, with gradients that stack nothing and save nothing but their inputs.
 
 Both work in at least single precision: squares overflow float16, and autocast would round logits to 8 bits.
+
+Both also return their values, to be used from then on. Later gradients then come back through the product, which adds
+its own share in the same pass over memory; autograd would make a tensor for each share, and add it in a second pass.
+The compiler fuses those passes by itself, so it gets the plain forms.
 """
 
 from collections.abc import Sequence
@@ -10,8 +14,11 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn import functional as F
 
 from attnres_lens.hooks.parameters import wide
+
+OURS = "_from_weighted_sum"
 
 
 def no_autocast(like: Tensor) -> AbstractContextManager[Any]:
@@ -22,45 +29,65 @@ def no_autocast(like: Tensor) -> AbstractContextManager[Any]:
 
 def key_logits(
     value: Float[Tensor, "*tokens d"], queries: Float[Tensor, "reader d"], eps: float
-) -> Float[Tensor, "reader *tokens"]:
-    """`query · RMSNorm(value)` for all queries in one matrix product. The norm is one scalar per token."""
-    tokens = value.reshape(-1, value.shape[-1])
-    dots, square = _dots(tokens, queries) if torch.compiler.is_compiling() else _Dots.apply(tokens, queries)
-    return (dots * (square / value.shape[-1] + eps).rsqrt()).view(len(queries), *value.shape[:-1])
+) -> tuple[Float[Tensor, "reader *tokens"], Tensor]:
+    """`query · RMSNorm(value)` for all queries in one matrix product, and the value again."""
+    if torch.compiler.is_compiling():
+        return _logits(value, queries, eps)[0], value
+    logits, _, again = _Logits.apply(value, queries, eps)
+    return logits, again
 
 
 def weighted_sum(
     weights: Float[Tensor, "value *#tokens"], values: Sequence[Float[Tensor, "*tokens d"]]
 ) -> tuple[Float[Tensor, "*tokens d"], list[Tensor]]:
-    """`Σ weights_i values_i`, and the values again.
-
-    Give those to the next reader. Their gradients then come back through this call, which adds its own share in the
-    same pass over memory; autograd would make a tensor for each share, and add it in a second pass.
-    """
-    weights = wide(weights).expand(len(values), *values[0].shape[:-1])
-    if torch.compiler.is_compiling():  # the compiler fuses the plain form by itself
+    """`Σ weights_i values_i`, and the values again."""
+    if weights.shape[1:] != values[0].shape[:-1] or weights.element_size() < 4:
+        weights = wide(weights).expand(len(values), *values[0].shape[:-1])
+    if torch.compiler.is_compiling():
         return _sum(weights, values), list(values)
     total, *again = _Sum.apply(weights, *values)
     return total, again
 
 
-def _dots(tokens: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
-    tokens = wide(tokens)
-    with no_autocast(tokens):
-        return queries.to(tokens.dtype) @ tokens.T, torch.linalg.vector_norm(tokens, dim=-1).square()
+def _logits(value: Tensor, queries: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """With the key norm, which is one scalar per token."""
+    value = wide(value)
+    scale = (torch.linalg.vector_norm(value, dim=-1).square() / value.shape[-1] + eps).rsqrt()
+    with no_autocast(value):
+        return F.linear(value, queries.to(value.dtype)).movedim(-1, 0) * scale, scale
 
 
-class _Dots(torch.autograd.Function):
+class _Logits(torch.autograd.Function):
+    """The scale is an output only so that the gradient can be differentiated again."""
+
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(tokens, queries)
-        return _dots(tokens, queries)
+    def forward(ctx: Any, value: Tensor, queries: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+        logits, scale = _logits(value, queries, eps)
+        logits = logits.contiguous()
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(value, queries, logits, scale)
+        return logits, scale, value
 
     @staticmethod
-    def backward(ctx: Any, of_dots: Tensor, of_square: Tensor) -> tuple[Tensor, Tensor]:
-        tokens, queries = (it.to(of_dots.dtype) for it in ctx.saved_tensors)
-        with no_autocast(tokens):
-            return (tokens * (2 * of_square)[:, None]).addmm_(of_dots.T, queries), of_dots @ tokens
+    def backward(ctx: Any, grad: Tensor | None, of_scale: Tensor | None, later: Tensor | None) -> tuple:
+        value, queries, logits, scale = ctx.saved_tensors
+        grad = torch.zeros_like(logits) if grad is None else grad
+        of_log_scale = (grad * logits).sum(dim=0)
+        if of_scale is not None:
+            of_log_scale = of_log_scale + of_scale * scale
+        along = (of_log_scale * scale.square() / -value.shape[-1])[..., None]
+        tokens, of_dots = wide(value).reshape(-1, value.shape[-1]), (grad * scale).reshape(len(grad), -1)
+        with no_autocast(value):
+            of_value = _added(later, along, value).reshape(tokens.shape)
+            return of_value.addmm_(of_dots.T, queries.to(tokens.dtype)).view(value.shape), of_dots @ tokens, None
+
+
+def _added(so_far: Tensor | None, weight: Tensor, term: Tensor) -> Tensor:
+    """In place only on a gradient that a later weighted sum made: any other may be shared, or kept by a hook."""
+    if so_far is None:
+        return weight * term
+    is_free = hasattr(so_far, OURS) and so_far.dtype == weight.dtype and not torch.is_grad_enabled()
+    return so_far.addcmul_(weight, term) if is_free else so_far.addcmul(weight, term)
 
 
 def _sum(weights: Tensor, values: Sequence[Tensor]) -> Tensor:
@@ -88,6 +115,6 @@ class _Sum(torch.autograd.Function):
         of_weights, of_values = [], []
         for weight, value, so_far in zip(weights[..., None].unbind(), values, later, strict=True):
             of_weights.append(torch.mul(grad, value, out=scratch).sum(dim=-1))
-            # Not in place: a hook may have kept the tensor that came in.
-            of_values.append((weight * grad if so_far is None else so_far.addcmul(weight, grad)).to(value.dtype))
+            of_values.append(_added(so_far, weight, grad).to(value.dtype))
+            setattr(of_values[-1], OURS, True)
         return torch.stack(of_weights), *of_values
