@@ -4,15 +4,18 @@ from attnres_lens.analysis.catalog import QUANTITIES
 from attnres_lens.analysis.claims import scorecard
 from attnres_lens.analysis.costs import cost_table
 from attnres_lens.analysis.dilution import embedding_contribution, headline, newest_contribution
+from attnres_lens.analysis.effects import ablations
 from attnres_lens.analysis.health import findings
 from attnres_lens.analysis.joining import caveats
 from attnres_lens.analysis.queries import align, difference, drift, history, measure
 from attnres_lens.analysis.scaling import compute_multiplier, fit_scaling
 from attnres_lens.analysis.seeds import group_seeds, seed_band, settings
 from attnres_lens.analysis.selection import by_name, record_at, records, steps
+from attnres_lens.analysis.tokenwise import tokens
 
 __all__ = [
     "QUANTITIES",
+    "ablations",
     "align",
     "by_name",
     "caveats",
@@ -34,4 +37,5 @@ __all__ = [
     "seed_band",
     "settings",
     "steps",
+    "tokens",
 ]

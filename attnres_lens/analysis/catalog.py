@@ -83,6 +83,9 @@ METRICS: dict[str, Metric] = {
         weights.effective_blocks,
         "alpha alpha_entropy",
     ),
+    "token_entropy": _metric(
+        "token reader", "entropy of alpha", "One token's entropy, in nats.", weights.token_entropy, "token_alpha"
+    ),
     "token_dependence": _metric(
         "reader",
         "token dependence",

@@ -24,6 +24,8 @@ HOLDS, FAILS, UNKNOWN = "holds", "does not hold", "cannot tell"
 LEAST = 1e-3
 #: Two models are a match if their sizes and their tokens seen agree within this share.
 MATCH = 0.05
+#: The settings by which a model departs from the paper's AttnRes, with the paper's values.
+PAPER = {"depth_gate": "softmax", "key_norm": True, "depth_heads": 1, "query": "learned", "window": None}
 _HELD_OUT = re.compile(r"held|val|eval|test", re.IGNORECASE)
 
 
@@ -147,7 +149,7 @@ def _is_standard(run: Run) -> bool:
 
 
 def _differences(model: Run, standard: Run) -> list[str]:
-    ours, theirs = seeds.without_seeds(model), seeds.without_seeds(standard)
+    ours, theirs = PAPER | seeds.without_seeds(model), PAPER | seeds.without_seeds(standard)
     scheme = ("residual", "block_size", "model.architecture")
     return sorted(key for key in ours | theirs if key not in scheme and ours.get(key) != theirs.get(key))
 
@@ -201,6 +203,8 @@ def _obstacle(ours: Sequence[Side], theirs: Sequence[Side], is_shared: bool) -> 
         return "The runs have no record at the same step."
     if any(OTHER_TEXT in it for it in caveats({str(n): it.run for n, it in enumerate([*ours, *theirs])})):
         return "The runs were measured on different text."
+    if departures := [it for it in _differences(ours[0].run, theirs[0].run) if it in PAPER]:
+        return f"The runs are no match: they differ in {', '.join(departures)}, so this is not the paper's AttnRes."
     sizes: Mapping[str, Callable[[Side], float]] = {
         "parameters": lambda it: attributes(it.run).get("model", {}).get("n_parameters", math.nan),
         "sublayers": lambda it: it.record.sizes["source"] - 1,

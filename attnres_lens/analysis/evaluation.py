@@ -43,17 +43,28 @@ def derive(stored: xr.Dataset, name: str) -> xr.Dataset:
     if name not in METRICS:
         return stored
     about, found = METRICS[name].definition, METRICS[name].formula(stored)
-    attrs = {"long_name": about.long_name, "definition": about.text}
+    attrs = {"long_name": about.long_name, "definition": about.text} | heads_of(stored)
     part = stored.drop_vars(list(stored.data_vars))
     for key, values in zip((name, f"{name}_uniform"), found if isinstance(found, tuple) else (found,), strict=False):
         part[key] = bare(values).transpose(..., *about.dims, missing_dims="ignore").assign_attrs(attrs)
     return part.assign_coords(other_reader=part["reader"].values) if "other_reader" in part.dims else part
 
 
-def at_step(run: Run, name: str, step: int | None, by: By | None = None) -> xr.Dataset | None:
+def heads_of(stored: xr.Dataset) -> dict[str, int]:
+    """The attribute `heads`, where weights are the mean over several."""
+    return next(({"heads": it.attrs["heads"]} for it in stored.variables.values() if "heads" in it.attrs), {})
+
+
+def long_name(name: str, values: xr.DataArray) -> str:
+    """The same for every run, so without one run's note on its heads."""
+    return QUANTITIES[name].long_name if name in QUANTITIES else str(values.attrs.get("long_name", name))
+
+
+def at_step(run: Run, name: str, step: int | None, by: By | None = None, token: int | None = None) -> xr.Dataset | None:
     stored = inputs(run, name)
     if stored is None or (record := record_at(stored, step)) is None:
         return None
+    record = record if token is None else record.isel(token=token)
     return regroup(derive(load(record), name), by)
 
 
@@ -120,6 +131,8 @@ def of_each(
 def _hint(name: str) -> str:
     needed = METRICS[name].needs[0][0] if name in METRICS else name
     hints = {
+        "token_logit": " It needs per_token=True, and a linear head after the final norm.",
+        "token_alpha": " It needs per_token=True, and a softmax over blocks.",
         "token_": " Measure with per_token=True.",
         "alpha": " Only a softmax over blocks has one; every run has mixing.",
         "query": " The model's queries are not known.",

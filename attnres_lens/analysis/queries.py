@@ -134,6 +134,7 @@ def _drift(run: Run, limit: int | None) -> xr.Dataset | None:
     peak = float(last.fillna(0).max())
     since = np.flatnonzero(~(last.values <= SETTLED * peak)).max(initial=-1) + 1
     settled = float(steps[since]) if peak >= STILL and since < len(steps) - 1 else np.nan
+    first, last = (it.assign_attrs(evaluation.heads_of(stored)) for it in (first, last))
     return xr.Dataset({"from_first": first, "to_last": last, "settled_step": settled}, {"step": steps})
 
 

@@ -126,6 +126,12 @@ def entropy(record: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
     return weights.choosing(bare(record["alpha_entropy"])), weights.choosing(xr.ufuncs.log(weights.n_blocks))
 
 
+def token_entropy(record: xr.Dataset) -> xr.DataArray:
+    alpha, n_blocks = bare(record["token_alpha"]).clip(min=0), bare(record["n_visible"])
+    seen = xr.DataArray(np.arange(record.sizes["block"]), dims="block") < n_blocks
+    return total(-alpha * xr.ufuncs.log(alpha.where(alpha != 0, 1)), seen, "block").where(n_blocks > 1)
+
+
 def effective_blocks(record: xr.Dataset) -> tuple[xr.DataArray, ...]:
     return tuple(xr.ufuncs.exp(it) for it in entropy(record))
 

@@ -42,10 +42,10 @@ class Report:
 
 @dataclass(frozen=True, kw_only=True)
 class Export:
-    """Write a variable, a metric or a logged scalar as a CSV table with one row per value."""
+    """Write a variable, a metric, a logged scalar or a stored ablation as a CSV table with one row per value."""
 
     name: Positional[str]
-    """Such as alpha, locality or scalars/loss."""
+    """Such as alpha, locality, scalars/loss or ablation-source-zero."""
     runs: Positional[tuple[Path, ...]] = ()
     """Runs, or folders of them; by default the folder of runs."""
     out: Annotated[Path, arg(aliases=["-o"])] = Path("export.csv")

@@ -9,7 +9,7 @@ import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
 
-from attnres_lens.analysis.evaluation import LIMIT, LOGGED, as_list, each_over, logged, over_steps
+from attnres_lens.analysis.evaluation import LIMIT, LOGGED, as_list, each_over, logged, long_name, over_steps
 from attnres_lens.analysis.queries import each_drift
 from attnres_lens.analysis.regrouping import ALL, regroup
 from attnres_lens.analysis.selection import Data, Run
@@ -55,7 +55,7 @@ def history(
             chosen = ["mean over depth"]
         elif left:
             raise InputError(f"A curve of {name} needs a choice of {' and '.join(left)}, as in {left[0]}=….")
-        title = " · ".join([theme.heading(theme.literal(sample.attrs.get("long_name", name))), *chosen])
+        title = " · ".join([theme.heading(theme.literal(long_name(name, sample))), *chosen])
         _panel(grid, panel, cast.lines(parts, name), along, title, theme.axis_name(name, sample), log)
     return grid.figure()
 

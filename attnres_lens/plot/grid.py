@@ -12,19 +12,22 @@ Spec = dict[str, Any]
 
 #: Pixels between two rows, for the ticks and axis title of one and the title of the next.
 ROW_GAP = 92
+#: What a second line of title takes.
+SUBTITLE = 16
 
 
 class Grid:
     """`rows` says how many panels each row has. Panels are counted from 0, in reading order."""
 
-    def __init__(self, rows: Sequence[int], panel_height: int, gap: float = 0.08) -> None:
-        self.height = len(rows) * (panel_height + ROW_GAP) - ROW_GAP
+    def __init__(self, rows: Sequence[int], panel_height: int, gap: float = 0.08, row_gap: int = ROW_GAP) -> None:
+        self.height = len(rows) * (panel_height + row_gap) - row_gap
+        self._title_height = 0
         self.traces: list[Spec] = []
         self.layout: Spec = {"annotations": [], "shapes": []}
         self._listed: set[str] = set()
         self._domains = []
         for row, count in enumerate(rows):
-            top, width = 1 - row * (panel_height + ROW_GAP) / self.height, (1 - gap * (count - 1)) / count
+            top, width = 1 - row * (panel_height + row_gap) / self.height, (1 - gap * (count - 1)) / count
             for left in (column * (width + gap) for column in range(count)):
                 self._domains.append(([left, min(1, left + width)], [max(0, top - panel_height / self.height), top]))
 
@@ -33,11 +36,15 @@ class Grid:
         number = str(panel + 1) if panel else ""
         return f"x{number}", f"y{number}"
 
+    def is_leftmost(self, panel: int) -> bool:
+        return self._domains[panel][0][0] == 0
+
     def frame(self, panel: int, title: str, xaxis: Spec, yaxis: Spec) -> None:
         (x, y), (across, down) = self.refs(panel), self._domains[panel]
         self.layout[f"xaxis{x[1:]}"] = xaxis | {"domain": across, "anchor": y}
         self.layout[f"yaxis{y[1:]}"] = yaxis | {"domain": down, "anchor": x}
         if title:
+            self._title_height = max(self._title_height, 30 + SUBTITLE * ("<br>" in title))
             self.note(panel, title, x=0, y=1, xanchor="left", yanchor="bottom", yshift=2)
 
     def note(self, panel: int, text: str, **place: Any) -> None:
@@ -58,14 +65,15 @@ class Grid:
         if name not in self._listed:
             self.add(0, style | {"name": name, "x": [None], "y": [None], "legendrank": 2000})
 
-    def figure(self, **layout: Any) -> go.Figure:
+    def figure(self, bottom: int = 62, **layout: Any) -> go.Figure:
         # Plotly grows the top margin for a legend above the panels, so one of any length fits.
-        legend = {"orientation": "h", "x": 0, "y": 1 + 30 / self.height, "yanchor": "bottom", "traceorder": "normal"}
+        above = max(8, self._title_height)
+        legend = {"orientation": "h", "x": 0, "y": 1 + above / self.height, "yanchor": "bottom", "traceorder": "normal"}
         legend_height = 22 * (1 + sum(len(it) + 10 for it in self._listed) // 150) if self._listed else 0
         whole = {
             "template": theme.TEMPLATE,
-            "height": self.height + 100 + legend_height,
-            "margin": {"l": 10, "r": 10, "t": 38 + legend_height, "b": 62},
+            "height": self.height + above + 8 + legend_height + bottom,
+            "margin": {"l": 10, "r": 10, "t": above + 8 + legend_height, "b": bottom},
             "showlegend": bool(self._listed),
             "legend": legend,
         }

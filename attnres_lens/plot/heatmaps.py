@@ -1,12 +1,14 @@
 """Depth-mixing heatmaps: readers down, sources or blocks across, runs side by side on one colour scale."""
 
 import math
+from collections.abc import Mapping
 from typing import Literal
 
 import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
 
+from attnres_lens.analysis.catalog import QUANTITIES
 from attnres_lens.analysis.evaluation import each_at
 from attnres_lens.analysis.joining import warn_if_unlike
 from attnres_lens.analysis.queries import subtract
@@ -49,7 +51,14 @@ def contribution(data: Data, step: int | None = None) -> go.Figure:
 def heatmap(data: Data, name: str, step: int | None = None, *, by: Across = None) -> go.Figure:
     """Any matrix of `al.analysis.QUANTITIES`, for the runs that have it: as it is stored, by source or by block."""
     runs = by_name(data)
-    parts = each_at(runs, name, step, by)
+    return matrices(each_at(runs, name, step, by), runs, name, step)
+
+
+def dims_of(name: str) -> tuple[str, ...]:
+    return QUANTITIES[name].dims if name in QUANTITIES else ()
+
+
+def matrices(parts: dict[str, xr.Dataset], runs: Mapping[str, Run], name: str, step: int | None) -> go.Figure:
     _require_matrix(next(iter(parts.values()))[name])
     parts = {key: it.assign(_trust(runs[key], step)) for key, it in parts.items()}
     values = np.concatenate([it[name].values.ravel() for it in parts.values()])
@@ -57,11 +66,11 @@ def heatmap(data: Data, name: str, step: int | None = None, *, by: Across = None
         scale = scales.ratio(values)
     else:
         signed = name == "query_similarity" or any(_has_negatives(it, name) for it in parts.values())
-        scale = scales.linear(values, LEAST.get(name, 0.0), signed)
-    titles = {key: f"<b>{theme.literal(key)}</b>{theme.at_step(it)}" for key, it in parts.items()}
-    for key, part in parts.items():
-        titles[key] += f" · mean of {heads} heads" if (heads := part[name].attrs.get("heads")) else ""
-    return _figure(parts, titles, name, scale, SYMBOLS.get(name, name))
+        scale = scales.linear(values, LEAST.get(name.removeprefix("token_"), 0.0), signed)
+    titles = {
+        key: f"<b>{theme.literal(key)}</b>{theme.at_step(it)}{theme.of_heads(it[name])}" for key, it in parts.items()
+    }
+    return _figure(parts, titles, name, scale, SYMBOLS.get(name.removeprefix("token_"), name))
 
 
 def difference(data: Data, name: str, step: int | None = None, *, by: Across = None) -> go.Figure:
@@ -69,7 +78,8 @@ def difference(data: Data, name: str, step: int | None = None, *, by: Across = N
     warn_if_unlike(data)
     part, found = subtract(data, name, step, by), records(data, step)
     _require_matrix(part[name])
-    title = " − ".join(f"<b>{theme.literal(key)}</b>{theme.at_step(it)}" for key, it in found.items())
+    heads = {key: theme.of_heads(it["mixing"]) if name != "contribution" else "" for key, it in found.items()}
+    title = " − ".join(f"<b>{theme.literal(key)}</b>{theme.at_step(it)}{heads[key]}" for key, it in found.items())
     errors = [float(it["mixing_error"].fillna(0).max()) for it in found.values() if name in ("mixing", "alpha")]
     scale = scales.linear(part[name].values, max(LEAST_DIFFERENCE, SIGNIFICANT * math.hypot(*errors)), True)
     stretched = " · at equal relative depth" if len({it.sizes["source"] for it in found.values()}) > 1 else ""

@@ -68,7 +68,8 @@ class Cast:
             if f"{name}_uniform" in found[0]:
                 values["uniform"] = found[0][f"{name}_uniform"].reset_coords(drop=True).broadcast_like(values["mean"])
             count = f" · {len(found)} seeds" if len(found) > 1 else ""
-            yield Line(theme.literal(label) + count, self.colors[members[0]], found, values)
+            title = theme.literal(label) + count + theme.of_heads(found[0][name])
+            yield Line(title, self.colors[members[0]], found, values)
 
 
 def _banded(label: str, arrays: list[xr.DataArray]) -> xr.Dataset:

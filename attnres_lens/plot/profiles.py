@@ -6,7 +6,7 @@ import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
 
-from attnres_lens.analysis.evaluation import as_list, at_hand, each_at
+from attnres_lens.analysis.evaluation import as_list, at_hand, each_at, long_name
 from attnres_lens.analysis.selection import Data, records
 from attnres_lens.errors import InputError
 from attnres_lens.plot import curves, theme
@@ -121,7 +121,7 @@ def _panel(
         xaxis = _over_depth(grid, panel, lines, name) if along in ("reader", "source") else _bars(grid, panel, lines)
         shown = np.concatenate([it.values.ravel() for line in lines for it in line.values.data_vars.values()])
         yaxis = theme.scale_axis(log, shown) | theme.titled(axis)
-    title = title or TITLES.get(name) or theme.literal(sample.attrs.get("long_name", name))
+    title = title or TITLES.get(name) or theme.literal(long_name(name, sample))
     grid.frame(panel, theme.heading(title), xaxis, yaxis)
     if not any(np.isfinite(it.values["mean"].values).any() for it in lines):
         grid.note(panel, "no values")

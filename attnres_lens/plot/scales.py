@@ -42,6 +42,11 @@ class Scale:
         return {"colorscale": list(colors), "cmin": self.low, "cmax": self.high, "colorbar": bar}
 
 
+def is_signed(values: np.ndarray) -> bool:
+    """Whether any value is below 0 by more than rounding."""
+    return bool((values < -1e-2 * abs(values[np.isfinite(values)]).max(initial=0)).any())
+
+
 def linear(values: np.ndarray, least: float, signed: bool) -> Scale:
     peak = float(abs(values[np.isfinite(values)]).max(initial=0))
     peak = least if peak < 1.05 * least else peak
@@ -73,12 +78,12 @@ def names(coordinate: xr.DataArray) -> list[str]:
     return [theme.literal(it) for it in coordinate.values]
 
 
-def labelled(coordinate: xr.DataArray, down: bool) -> Spec:
+def labelled(coordinate: xr.DataArray, down: bool, ticks: int = MAX_TICKS) -> Spec:
     labels, limits = names(coordinate), [-0.5, coordinate.size - 0.5]
     return {
         "type": "category",
         "categoryarray": labels,
-        "tickvals": labels[:: math.ceil(len(labels) / MAX_TICKS)],
+        "tickvals": labels[:: math.ceil(len(labels) / ticks)],
         "range": limits[::-1] if down else limits,
         "tickangle": 0 if down else -45,
         "tickfont": {"size": 10},

@@ -41,7 +41,7 @@ TEMPLATE = {
         "xaxis": _AXIS,
         "yaxis": _AXIS,
         "hoverlabel": {"namelength": -1},
-        "annotationdefaults": {"showarrow": False, "font": {"size": 13}},
+        "annotationdefaults": {"showarrow": False, "align": "left", "font": {"size": 13}},
     }
 }
 
@@ -72,6 +72,17 @@ def axis_name(name: str, values: xr.DataArray) -> str:
 
 def at_step(record: xr.Dataset) -> str:
     return f" · step {int(record['step']):,}" if "step" in record.coords else ""
+
+
+def of_heads(values: xr.DataArray) -> str:
+    return f" · mean of {heads} heads" if (heads := values.attrs.get("heads")) else ""
+
+
+def panel_title(name: str, part: xr.Dataset, note: str = "", room: int = 90) -> str:
+    """Whose panel it is, in at most about `room` characters, and below that its step and a note that is safe."""
+    name = name if len(name) <= room else f"{name[: room // 3]}…{name[room // 3 - room + 1 :]}"
+    below = " · ".join(filter(None, (at_step(part).removeprefix(" · "), note.removeprefix(" · "))))
+    return f"<b>{literal(name)}</b> <br><span style='font-size:11px'>{below or ' '}</span>"
 
 
 def scale_axis(log: bool, values: np.ndarray) -> dict[str, Any]:

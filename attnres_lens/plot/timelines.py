@@ -29,7 +29,7 @@ def depth_by_step(data: Data, name: str, *, log: bool = False, limit: int | None
     if name in ("ratio_to_uniform", "sink"):
         scale = scales.ratio(values)
     else:
-        signed = bool((values < -1e-2 * abs(values[np.isfinite(values)]).max(initial=0)).any())
+        signed = scales.is_signed(values)
         scale = scales.logarithmic(values) if log and not signed else scales.linear(values, 0.0, signed)
     across = 2 if len(parts) == 4 else min(len(parts), RUNS_ACROSS)
     grid = Grid([across] * math.ceil(len(parts) / across), PANEL_HEIGHT, gap=0.075)
@@ -47,5 +47,10 @@ def depth_by_step(data: Data, name: str, *, log: bool = False, limit: int | None
         }
         grid.add(panel, cells | scale.cells(part[name].values.T))
         xaxis = theme.titled("step") | {"showgrid": False}
-        grid.frame(panel, f"<b>{theme.literal(key)}</b>{chosen}", xaxis, scales.labelled(depth, True))
+        grid.frame(
+            panel,
+            f"<b>{theme.literal(key)}</b>{chosen}{theme.of_heads(part[name])}",
+            xaxis,
+            scales.labelled(depth, True),
+        )
     return grid.figure(coloraxis=scale.axis(theme.axis_name(name, sample), PANEL_HEIGHT))

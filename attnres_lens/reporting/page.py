@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import plotly.graph_objects as go
 import xarray as xr
 
 from attnres_lens import analysis, plot
+from attnres_lens.analysis import effects
 from attnres_lens.analysis.selection import Data, Run, attributes, by_name
 from attnres_lens.errors import InputError, LensWarning
 from attnres_lens.reporting import files
@@ -142,3 +144,18 @@ def _sections(
     if has_steps and any(len(analysis.steps(it)) > 1 for it in learning.values()):
         caption = "How far the mixing has moved, and from when it stays near its last state."
         yield Section("Drift", caption, lambda: plot.drift(runs, **look))
+    yield from _ablations(runs, step, colors)
+
+
+def _ablations(runs: Mapping[str, Run], step: int | None, colors: Mapping[str, str]) -> Iterator[Section]:
+    for kind in dict.fromkeys(it for run in runs.values() for it in effects.kinds(run)):
+        having = [name for name, run in runs.items() if kind in effects.kinds(run)]
+        shown = {name: runs[name] for name in having[:MAX_HEATMAPS]}
+        caption = "The change in loss under each edit, with a 95% interval over sequences. Below rounding it is noise."
+        caption += f" Shown: {len(shown)} of {len(having)} runs." if len(shown) < len(having) else ""
+        yield Section(f"Ablation: {kind}", caption, partial(plot.ablation, shown, kind, step, colors=colors))
+        if kind != "alpha":
+            draw = partial(plot.weight_against_effect, shown, kind, step, colors=colors)
+            yield Section(
+                f"Weight against effect: {kind}", "A large weight need not matter, and a small one may.", draw
+            )

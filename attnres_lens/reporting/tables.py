@@ -2,16 +2,18 @@
 
 import csv
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import pandas as pd
 import xarray as xr
 
-from attnres_lens.analysis import evaluation
+from attnres_lens.analysis import effects, evaluation
 from attnres_lens.analysis.catalog import QUANTITIES
 from attnres_lens.analysis.selection import Data, Run, by_name, group, load, record_at, with_labels
 from attnres_lens.errors import InputError
 from attnres_lens.reporting import files
+from attnres_lens.schema import ABLATION_PREFIX
 
 #: Coordinates that are part of an answer. The others only describe a dimension's labels.
 KEPT = ("run", "step", "tokens_seen", "uniform", "baseline", "rule", "reader_label", "source_label")
@@ -19,26 +21,40 @@ ABOUT_TOKENS = ("token_sequence", "token_position", "token_text")
 ROWS_AT_ONCE = 200_000
 
 
-def to_csv(result: xr.DataArray | xr.Dataset) -> str:
-    """Any result of `al.analysis` as CSV text. NaN is an empty field.
+Result = xr.DataArray | xr.Dataset
 
+
+def to_csv(*results: Result | Mapping[str, Result]) -> str:
+    """Results of `al.analysis` or `al.ablate` as CSV text, one below the other. A dict's keys fill the column `run`.
+
+    NaN is an empty field.
     Text is quoted. If a spreadsheet would run it as a formula, or it starts with an apostrophe, it gains an apostrophe.
     """
-    if not isinstance(result, xr.DataArray | xr.Dataset):
-        raise InputError(f"to_csv takes a DataArray or a Dataset; got {result!r:.60}.")
-    table = result.to_dataset(name=result.name or "value") if isinstance(result, xr.DataArray) else result
-    return _rows(table, header=True)
+    frames = []
+    for result in results or [None]:
+        is_named = isinstance(result, Mapping) and not isinstance(result, xr.Dataset) and result
+        for key, it in result.items() if is_named else [(None, result)]:  # type: ignore[union-attr]
+            if not isinstance(it, Result):
+                raise InputError(f"to_csv takes a DataArray or a Dataset, or a dict of them; got {it!r:.60}.")
+            table = it.to_dataset(name=it.name or "value") if isinstance(it, xr.DataArray) else it
+            frames.append(_frame(table if key is None else table.assign_coords(run=key)))
+    return _text(pd.concat(frames), header=True)
 
 
 def export(data: Data, name: str, path: str | os.PathLike[str], step: int | None = None) -> Path:
     """Write one of `al.analysis.QUANTITIES`, or a logged scalar, as `to_csv` does: at every step, or at one.
 
-    Each run keeps its own labels, and is read a few records at a time.
+    Each run keeps its own labels, and is read a few records at a time. A stored ablation goes by its group's name, as
+    in `ablation-source-zero`.
     """
     runs = by_name(data)
+    if isinstance(name, str) and name.startswith(ABLATION_PREFIX):
+        found = effects.each_ablation(runs, name.removeprefix(ABLATION_PREFIX), step)
+        whole = {key: load(it) for key in found if step is None and (it := group(runs[key], name)) is not None}
+        return files.write(path, ".csv", [to_csv(found | {key: it.drop_vars("digest") for key, it in whole.items()})])
     stored = evaluation.of_each(runs, name, lambda run: evaluation.inputs(run, name))
     parts = (part.assign_coords(run=key) for key, it in stored.items() for part in _parts(runs[key], it, name, step))
-    return files.write(path, ".csv", (_rows(it, header=not n) for n, it in enumerate(parts)))
+    return files.write(path, ".csv", (_text(_frame(it), header=not n) for n, it in enumerate(parts)))
 
 
 def _parts(run: Run, stored: xr.Dataset, name: str, step: int | None) -> Iterator[xr.Dataset]:
@@ -60,13 +76,16 @@ def _parts(run: Run, stored: xr.Dataset, name: str, step: int | None) -> Iterato
         yield part.assign({it: batch[it] for it in ABOUT_TOKENS if is_per_token})
 
 
-def _rows(table: xr.Dataset, header: bool) -> str:
+def _frame(table: xr.Dataset) -> pd.DataFrame:
     dims = list(dict.fromkeys(dim for it in sorted(table.data_vars.values(), key=lambda v: -v.ndim) for dim in it.dims))
     kept = [key for key, it in table.coords.items() if key in dims or (key in KEPT and set(it.dims) <= set(dims))]
     table = table.drop_vars(set(table.coords) - set(kept))
     frame = table.to_dataframe(dims).reset_index() if dims else table.expand_dims("row").to_dataframe()
     first = [it for it in ("run", "step") if it in frame]
-    frame = frame[list(dict.fromkeys([*first, *dims, *table.data_vars, *kept]))]
+    return frame[list(dict.fromkeys([*first, *dims, *table.data_vars, *kept]))]
+
+
+def _text(frame: pd.DataFrame, header: bool) -> str:
     for column in frame.select_dtypes(exclude=["number", "bool"]):
         frame[column] = frame[column].map({it: _as_text(it) for it in frame[column].dropna().unique()})
     frame.columns = [_as_text(it) for it in frame.columns]

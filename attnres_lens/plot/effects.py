@@ -1,0 +1,180 @@
+"""Ablations: what the loss does when a part of the mixing is taken away."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import plotly.graph_objects as go
+import xarray as xr
+
+from attnres_lens.analysis.effects import each_ablation
+from attnres_lens.analysis.selection import Data
+from attnres_lens.errors import InputError
+from attnres_lens.plot import scales, theme
+from attnres_lens.plot.grid import Grid, Spec
+from attnres_lens.plot.lines import Colors, in_rows
+
+PANEL_HEIGHT, MATRIX_HEIGHT = 230, 320
+EDITS = {"zero": "zeroed", "mean": "replaced by its mean", "renormalise": "removed, with alpha renormalised"}
+NAMED_POINTS = 3
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Of the change in loss. With a `knee` it is logarithmic beyond that, on both sides of 0."""
+
+    knee: float | None
+    spec: Spec
+
+    @classmethod
+    def of(cls, results: Mapping[str, xr.Dataset], log: bool) -> "Axis":
+        names = ("loss_change", "loss_change_low", "loss_change_high", "estimate")
+        values = np.concatenate([it[name].values.ravel() for it in results.values() for name in names if name in it])
+        # Never so narrow that rounding could look like an effect.
+        least = max(1e-3, *(10 * _floor(it) for it in results.values()))
+        known = np.r_[0, least, values[np.isfinite(values)]]
+        power = math.ceil(math.log10(abs(known).max()))
+        axis = cls(10.0 ** (power - 3) if log else None, {"zeroline": True, "zerolinecolor": theme.MUTED})
+        low, high = axis.place(np.array([known.min(), known.max()]))
+        axis.spec.update(range=[low - 0.06 * (high - low), high + 0.12 * (high - low)], zerolinewidth=1)
+        if log:
+            ticks = np.array([0, *(sign * 10.0**it for it in range(power - 3, power + 1) for sign in (-1, 1))])
+            axis.spec.update(tickvals=axis.place(ticks), ticktext=[f"{it:g}" for it in ticks])
+        return axis
+
+    def place(self, values: np.ndarray) -> np.ndarray:
+        return values if self.knee is None else np.arcsinh(2 * values / self.knee)
+
+    def titled(self) -> Spec:
+        return self.spec | theme.titled("change in loss" + (" (log beyond ±" + f"{self.knee:g})" if self.knee else ""))
+
+
+def ablation(
+    data: Data, kind: str | None = None, step: int | None = None, *, log: bool = False, colors: Colors = None
+) -> go.Figure:
+    """A result of `ablate`, or the one of this `kind` that runs store: a panel each, on one scale.
+
+    Edges give the first-order matrix, with a disc in the colour of the exact value on each cell that was run.
+    """
+    results = each_ablation(data, kind, step)
+    if any(it.attrs["by"] == "edge" for it in results.values()):
+        return _edges(results)
+    colors, axis = theme.run_colors(results) | dict(colors or {}), Axis.of(results, log)
+    grid = Grid(in_rows(len(results)), PANEL_HEIGHT, gap=0.06, row_gap=120)
+    for panel, (key, result) in enumerate(results.items()):
+        labels = result[result["loss_change"].dims[0]]
+        grid.add(panel, _exact(key, result, axis, colors[key]) | {"x": scales.names(labels)})
+        xaxis = scales.labelled(labels, False) | theme.titled(_edit(result))
+        _frame(grid, panel, key, result, xaxis, axis)
+    return grid.figure()
+
+
+def weight_against_effect(
+    data: Data, kind: str | None = None, step: int | None = None, *, log: bool = False, colors: Colors = None
+) -> go.Figure:
+    """The mean weight of each thing that was removed, against what its removal costs. Takes what `ablation` does."""
+    results = each_ablation(data, kind, step)
+    if any("weight" not in it for it in results.values()):
+        raise InputError("An ablation of alpha removes nothing, so it has no weight. Ablate sources, blocks or edges.")
+    colors, axis = theme.run_colors(results) | dict(colors or {}), Axis.of(results, log)
+    weights = np.concatenate([it["weight"].values.ravel() for it in results.values()])
+    low, high = (pick(np.r_[0, 0.1, weights[np.isfinite(weights)]]) for pick in (np.min, np.max))
+    grid = Grid(in_rows(len(results)), PANEL_HEIGHT, gap=0.06, row_gap=120)
+    for panel, (key, result) in enumerate(results.items()):
+        x, names, change = result["weight"].values.ravel(), _names(result), result["loss_change"].values.ravel()
+        if "estimate" in result:
+            estimate = result["estimate"].values.ravel()
+            rest = np.isfinite(estimate) & np.isnan(change)
+            faint = {"x": x[rest], "y": axis.place(estimate[rest]), "text": names[rest], "customdata": estimate[rest]}
+            faint |= {"mode": "markers", "marker": {"color": theme.MUTED, "size": 4, "opacity": 0.45}}
+            grid.add(panel, faint | {"name": "first-order estimate", "hovertemplate": "%{text}: %{customdata:+.3g}"})
+        is_run = np.isfinite(change)
+        grid.add(panel, _exact(key, result, axis, colors[key], is_run) | {"x": x[is_run]})
+        span = [low - 0.06 * (high - low), high + 0.06 * (high - low)]
+        _frame(grid, panel, key, result, {"range": span} | theme.titled(f"mean weight of the {result.by}"), axis)
+        spots = np.c_[(x - low) / (high - low), axis.place(change) / np.ptp(axis.spec["range"])]
+        for at in _apart(spots, np.argsort(-abs(np.nan_to_num(change)))[: is_run.sum()]):
+            side = {"xanchor": "right", "xshift": -6} if spots[at, 0] > 0.6 else {"xanchor": "left", "xshift": 6}
+            refs = dict(zip(("xref", "yref"), grid.refs(panel), strict=True))
+            grid.note(panel, names[at], x=x[at], y=axis.place(change)[at], font={"size": 11}, **refs, **side)
+    return grid.figure()
+
+
+def _apart(spots: np.ndarray, order: np.ndarray) -> list[int]:
+    """The first few whose labels do not collide."""
+    chosen: list[int] = []
+    for at in order[: 3 * NAMED_POINTS]:
+        if np.isfinite(spots[at]).all() and not any((abs(spots[at] - spots[it]) < (0.6, 0.08)).all() for it in chosen):
+            chosen.append(at)
+    return chosen[:NAMED_POINTS]
+
+
+def _floor(result: xr.Dataset) -> float:
+    return float(np.nan_to_num(abs(result["rounding"].item())))
+
+
+def _edit(result: xr.Dataset) -> str:
+    return "alpha, forced to be" if result.attrs["by"] == "alpha" else f"{result.by}, {EDITS[result.how]}"
+
+
+def _names(result: xr.Dataset) -> np.ndarray:
+    labels = [scales.names(result[dim]) for dim in result["loss_change"].dims]
+    return np.array(labels[0] if len(labels) == 1 else [f"{a} ← {b}" for a in labels[0] for b in labels[1]])
+
+
+def _exact(key: str, result: xr.Dataset, axis: Axis, color: str, where: np.ndarray | slice = slice(None)) -> Spec:
+    values = np.array([result[f"loss_change{end}"].values.ravel()[where] for end in ("", "_low", "_high")])
+    y, low, high = axis.place(values)
+    return {
+        "y": y,
+        "error_y": {"array": high - y, "arrayminus": y - low, "color": color, "thickness": 1.2, "width": 0},
+        "text": _names(result)[where],
+        "customdata": values.T,
+        "hovertemplate": "%{text}: %{customdata[0]:+.3g} [%{customdata[1]:+.3g}, %{customdata[2]:+.3g}]",
+        "mode": "markers",
+        "marker": {"color": color, "size": 7 if len(y) <= 40 else 4},
+        "name": theme.literal(key),
+        "showlegend": False,
+    }
+
+
+def _title(key: str, result: xr.Dataset) -> str:
+    rounding = "unknown" if np.isnan(result["rounding"].item()) else f"{_floor(result):.1g}"
+    count = int(result["n_sequences"])
+    basis = f"{count} sequences" if count > 1 else "no interval"
+    return theme.panel_title(key, result, f"{basis} · rounding {rounding}")
+
+
+def _frame(grid: Grid, panel: int, key: str, result: xr.Dataset, xaxis: Spec, axis: Axis) -> None:
+    grid.frame(panel, _title(key, result), xaxis, axis.titled() if grid.is_leftmost(panel) else axis.spec)
+    x, y = grid.refs(panel)
+    reach = float(axis.place(np.array(_floor(result))))
+    strip = {"type": "rect", "xref": f"{x} domain", "yref": y, "x0": 0, "x1": 1, "y0": -reach, "y1": reach}
+    grid.layout["shapes"].append(strip | {"fillcolor": theme.MUTED, "opacity": 0.25, "line": {"width": 0}})
+
+
+def _edges(results: Mapping[str, xr.Dataset]) -> go.Figure:
+    values = np.concatenate(
+        [it[name].values.ravel() for it in results.values() for name in ("estimate", "loss_change")]
+    )
+    scale = scales.linear(values, max(1e-3, *(10 * _floor(it) for it in results.values())), True)
+    grid = Grid(in_rows(len(results)), MATRIX_HEIGHT, row_gap=120)
+    for panel, (key, result) in enumerate(results.items()):
+        readers, columns = (result[dim] for dim in result["estimate"].dims)
+        x, y = np.array(scales.names(columns)), np.array(scales.names(readers))
+        cells = {"type": "heatmap", "x": x, "y": y, "z": result["estimate"].values, "coloraxis": "coloraxis"}
+        cells |= {"xgap": int(len(x) <= 40), "ygap": int(len(x) <= 40), "hoverongaps": False}
+        grid.add(panel, cells | {"name": theme.literal(key), "hovertemplate": "%{y} ← %{x}: about %{z:+.3g}"})
+        rows, across = np.nonzero(is_run := np.isfinite(result["loss_change"].values))
+        exact = _exact(key, result, Axis(None, {}), theme.MUTED, is_run.ravel())
+        rim = {"size": max(5, min(12, 190 // len(y))), "line": {"color": "#24292f", "width": 1}}
+        marker = rim | {"color": exact.pop("y"), "coloraxis": "coloraxis"}
+        grid.add(panel, exact | {"x": x[across], "y": y[rows], "marker": marker, "error_y": None})
+        grid.explain("run exactly: the disc has that value", {"mode": "markers", "marker": rim | {"color": "white"}})
+        axes = scales.labelled(columns, False), scales.labelled(readers, True)
+        down = theme.titled("reader") if grid.is_leftmost(panel) else {}
+        grid.frame(
+            panel, _title(key, result), axes[0] | theme.titled(f"{columns.name}, {EDITS[result.how]}"), axes[1] | down
+        )
+    return grid.figure(coloraxis=scale.axis("change in loss, to first order", MATRIX_HEIGHT))

@@ -1,0 +1,122 @@
+"""Single tokens of one record or run: the text in colour, and one token's matrix and logit."""
+
+import unicodedata
+
+import numpy as np
+import plotly.graph_objects as go
+import xarray as xr
+
+from attnres_lens.analysis import tokenwise
+from attnres_lens.analysis.evaluation import long_name
+from attnres_lens.analysis.selection import Data
+from attnres_lens.errors import InputError
+from attnres_lens.plot import heatmaps, scales, theme
+from attnres_lens.plot.grid import Grid
+from attnres_lens.plot.heatmaps import Across
+
+#: A line of text is this many characters wide, and a token takes `PADDING` more than its own.
+COLUMNS, PADDING = 100, 0.5
+LINE_HEIGHT = 27
+LONGEST = 24
+
+
+def text(
+    data: Data, name: str = "token_entropy", step: int | None = None, *, token: int | None = None, **labels: str
+) -> go.Figure:
+    """The measured text, with each token coloured by a quantity. `token` gets a frame.
+
+    `labels` choose a weight, as in `reader="final", source="embed"`. Without a reader it is the mean over readers.
+    """
+    key, _ = tokenwise.one_run(data)
+    found = tokenwise.per_token(data, name, step, **labels)
+    values = found["value"].values.astype(float)
+    words = [it if len(it) <= LONGEST else f"{it[: LONGEST - 1]}…" for it in found["label"].values.tolist()]
+    starts, widths, lines, gaps = _typeset(words, found["token_sequence"].values, found["token_position"].values)
+    scale = scales.linear(values, 0.1, scales.is_signed(values))
+    height = LINE_HEIGHT * max(4, int(lines.max(initial=0)) + 1)
+    grid, known = Grid([1], height), np.isfinite(values)
+    is_dark = abs(np.nan_to_num(values)) > (0.7 if scale.is_diverging else 0.42) * scale.high
+    for where, fill in ((known, {"color": values[known], "coloraxis": "coloraxis"}), (~known, {"color": theme.GRID})):
+        (places,) = np.nonzero(where)
+        bars = {"type": "bar", "orientation": "h", "base": starts[where], "x": widths[where] - 0.12, "y": lines[where]}
+        ink = np.where(known, np.where(is_dark, "white", "#1b1f24"), theme.INK)[where]
+        bars |= {
+            "text": [theme.literal(words[it]).replace(" ", "\u00a0") for it in places],
+            "textfont": {"family": "ui-monospace, monospace", "size": 13, "color": ink},
+            "customdata": np.c_[places, found["token_position"].values[where], values[where]],
+            "hovertemplate": "token %{customdata[0]}, position %{customdata[1]}: %{customdata[2]:.4g}<extra></extra>",
+        }
+        style = {"width": 0.84, "textposition": "inside", "insidetextanchor": "middle", "textangle": 0}
+        marker = fill | {"line": {"width": 0}, "cornerradius": 3}
+        shown = {"name": "no value", "showlegend": where is not known, "constraintext": "none", "marker": marker}
+        if where.any():
+            grid.add(0, bars | style | shown)
+    if len(gaps):
+        dots = {"mode": "markers", "marker": {"color": theme.MUTED, "size": 4}, "hoverinfo": "skip"}
+        grid.add(0, dots | {"x": gaps[:, 0], "y": gaps[:, 1], "name": "tokens outside the sample"})
+    if token is not None and -len(words) <= token < len(words):
+        box = {"x0": starts[token] - 0.06, "x1": starts[token] + widths[token] - 0.06}
+        box |= {"y0": lines[token] - 0.48, "y1": lines[token] + 0.48}
+        grid.layout["shapes"].append(box | {"type": "rect", "line": {"color": theme.RUN_COLORS[1], "width": 2.5}})
+    chosen = [f"{dim} {theme.literal(label)}" for dim, label in labels.items()]
+    chosen += ["mean over readers"] if "reader" not in labels and "reader" in heatmaps.dims_of(name) else []
+    about = " · ".join([theme.literal(long_name(name, found["value"])), *chosen]) + theme.of_heads(found["value"])
+    hidden = {"visible": False, "fixedrange": True}
+    axes = hidden | {"range": [-0.2, COLUMNS + 0.2]}, hidden | {"range": [height / LINE_HEIGHT - 0.5, -0.5]}
+    grid.frame(0, theme.panel_title(key, found, about), *axes)
+    return grid.figure(bottom=8, barmode="overlay", coloraxis=scale.axis(theme.literal(name), min(height, 240)))
+
+
+def _typeset(words: list[str], sequences: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each token's start, width and line, and the spots where tokens are missing. A sequence starts a line."""
+    widths = np.array([sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in it) + PADDING for it in words])
+    starts, lines, gaps = np.zeros(len(words)), np.zeros(len(words)), []
+    x, line = 0.0, 0
+    for at, width in enumerate(widths):
+        is_first = at == 0 or sequences[at] != sequences[at - 1]
+        gap = float(positions[at] != (0 if is_first else positions[at - 1] + 1))
+        if at and (is_first or x + gap + width > COLUMNS):
+            x, line = 0.0, line + 1
+        if gap:
+            gaps.append((x + 0.45, line))
+        starts[at], lines[at] = x + gap, line
+        x += gap + width
+    return starts, widths, lines, np.array(gaps)
+
+
+def token_matrix(
+    data: Data, token: int, step: int | None = None, *, name: str = "token_mixing", by: Across = None
+) -> go.Figure:
+    """One token's own `token_mixing`, `token_alpha` or `token_contribution`. `token` counts the kept tokens from 0."""
+    _, run = tokenwise.one_run(data)
+    if heatmaps.dims_of(name)[:2] != ("token", "reader") or len(heatmaps.dims_of(name)) != 3:
+        raise InputError(f"{name} is not a matrix for each token, as token_mixing is.")
+    part = tokenwise.of_token(data, name, token, step, by)
+    return heatmaps.matrices({_quoted(part): part}, {_quoted(part): run}, name, step)
+
+
+def logit_shares(data: Data, token: int, step: int | None = None) -> go.Figure:
+    """What each source adds directly to the logit of the token that the model predicts after this one."""
+    names = ("token_logit_share", "token_logit_bias", "token_logit", "token_predicted_text", "token_predicted_id")
+    part, *rest = (tokenwise.of_token(data, it, token, step) for it in names)
+    bias, logit, word, word_id = (it[name].item() for it, name in zip(rest, names[1:], strict=True))
+    shares, labels = part["token_logit_share"].values.astype(float), part["source"].values.tolist()
+    if bias:
+        shares, labels = np.r_[shares, bias], [*labels, "bias"]
+    along = xr.DataArray(labels)
+    grid = Grid([1], 240)
+    colors = np.where(shares < 0, theme.DIVERGING[1], theme.DIVERGING[-2])
+    bars = {"type": "bar", "x": scales.names(along), "y": shares, "marker": {"color": colors}, "showlegend": False}
+    grid.add(0, bars | {"name": "share", "hovertemplate": "%{x}: %{y:+.4g}<extra></extra>"})
+    predicted = theme.literal(tokenwise.spelled(word, word_id))
+    title = theme.panel_title(_quoted(part), part, f"predicts “{predicted}” with a logit of {logit:.4g}, the bars' sum")
+    zero = {"zeroline": True, "zerolinecolor": theme.MUTED, "zerolinewidth": 1}
+    xaxis = scales.labelled(along, False, ticks=34) | theme.titled("source")
+    grid.frame(0, title, xaxis, zero | theme.titled("token_logit_share"))
+    if np.isnan(shares).any():
+        grid.note(0, "A share cannot be known, so the bars do not add up.", y=1, yanchor="top")
+    return grid.figure()
+
+
+def _quoted(part: xr.Dataset) -> str:
+    return f"“{part['label'].item()}” at position {part['token_position'].item()}"
