@@ -1,15 +1,19 @@
 """Starting the dashboard: on loopback only, and sending nothing anywhere."""
 
+import atexit
 import os
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import tomllib
 import webbrowser
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from attnres_lens.errors import InputError, LensError
@@ -17,11 +21,21 @@ from attnres_lens.errors import InputError, LensError
 HOST = "127.0.0.1"
 FIRST_PORT = 8501
 START_SECONDS = 60
+EXAMPLES = Path(__file__).parent / "example_runs.zip"  # as folders, they would be 1,800 small files
 
 
 def runs_folder() -> Path:
     """Where runs go and are looked for, unless a command is told otherwise."""
     return Path(os.environ.get("ATTNRES_LENS_RUNS") or "runs").expanduser()
+
+
+@cache
+def example_runs() -> Path:
+    """The runs that ship with the package, unpacked until this process ends: 3 schemes × 3 seeds, and GPT-2."""
+    folder = tempfile.mkdtemp(prefix="attnres-lens-examples-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    shutil.unpack_archive(EXAMPLES, folder)
+    return Path(folder)
 
 
 @contextmanager

@@ -1,0 +1,70 @@
+"""Make the package's example runs anew: `make examples`. Training goes to `runs/example`, and is reused."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import attnres_lens as al
+from attnres_lens.cli.measuring import DEFAULT_TEXT
+from attnres_lens.launch import EXAMPLES
+from attnres_lens.store import RunWriter
+from attnres_lens.training.loop import PROBE_SEQUENCES
+from attnres_lens.training.state import checkpoints_of
+from attnres_lens.training.study import read_study
+from attnres_lens.training.sweep import jobs_of, train_all
+
+STUDY = Path(__file__).with_suffix(".toml")
+ABLATED_SEQUENCES = 32
+SENTENCES = (
+    "The committee met on Tuesday and agreed to postpone the vote until the new figures were in.",
+    "Water expands when it freezes, which is why pipes burst in a hard winter.",
+    "She opened the letter, read it twice, and put it back in the drawer without a word.",
+    "To reset the device, hold the power button for ten seconds and then release it.",
+    "The home side scored twice in the last five minutes to win the match.",
+    "Prices rose more slowly in the spring than most economists had expected.",
+    "Chop the onions finely and fry them in butter until they are soft and golden.",
+    "The castle was built in the twelfth century and rebuilt after a fire in 1540.",
+)
+
+
+def add_ablations(model: nn.Module, inputs: object, run: Path, has_alpha: bool) -> None:
+    kinds = [("source", "mean"), ("edge", "zero"), *([("block", "renormalise"), ("alpha", "zero")] * has_alpha)]
+    for by, how in kinds:
+        al.save_ablation(al.ablate(model, inputs, by, how=how, exact=24), run)
+
+
+def add_tokens(model: nn.Module, sequence: torch.Tensor, run: Path) -> None:
+    """Of the probe's first sequence at the last step only, which keeps the package small."""
+    record = al.capture(model, sequence, per_token=True, grads=False)
+    tokens = record[[name for name, it in record.items() if "token" in it.dims]]
+    with RunWriter(run, resume=True) as writer:
+        small = tokens.map(lambda it: it.astype("float32") if it.dtype.kind == "f" else it, keep_attrs=True)
+        writer.extend("tokens", writer.last_step, small)
+
+
+def main() -> None:
+    jobs = jobs_of(read_study(str(STUDY)), Path("runs/example"), slice(None))
+    if train_all(jobs, torch.device("cpu")):
+        raise SystemExit(1)
+    with tempfile.TemporaryDirectory() as scratch:
+        for job in jobs:
+            run = shutil.copytree(job.out, Path(scratch, job.out.name))
+            model = al.load_model(checkpoints_of(job.out) / f"checkpoint-{job.train.steps}")
+            held_out = job.corpus.split(job.train.seq_len)[1]
+            add_tokens(model, torch.from_numpy(held_out.spread_windows(PROBE_SEQUENCES, job.train.seq_len))[:1], run)
+            if job.train.seed == 0:
+                text = torch.from_numpy(held_out.spread_windows(ABLATED_SEQUENCES, job.train.seq_len))
+                add_ablations(model, text, run, model.scheme.softmax)
+        model = al.load_model("openai-community/gpt2")
+        run = al.save_run({0: al.capture(model, DEFAULT_TEXT, per_token=True)}, Path(scratch, "gpt2.zarr"))
+        add_ablations(model, SENTENCES, run, has_alpha=False)
+        for lock in Path(scratch).glob("*/.*"):
+            lock.unlink()
+        shutil.make_archive(str(EXAMPLES.with_suffix("")), "zip", scratch)
+
+
+if __name__ == "__main__":
+    main()
