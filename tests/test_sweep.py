@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -213,3 +214,9 @@ def test_a_sweep_copes_with_several_heads_and_with_bfloat16(tmp_path):
     loss = studies.table(tmp_path / "out")["loss"].squeeze("point")
     assert (loss < 5).all()
     assert 0 < abs(loss.sel(arm="half") - loss.sel(arm="whole")) < 0.02
+
+
+def test_the_manuals_study_is_valid(tmp_path):
+    page = (Path(__file__).parent.parent / "docs" / "studies.md").read_text(encoding="utf-8")
+    (text,) = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
+    assert len(read_study(write_study(tmp_path, text)).trials) == 2 * 2 * 2 * 3

@@ -15,8 +15,17 @@ def figure(table: xr.Dataset) -> go.Figure:
     """The power laws, the loss by shape, or each arm's change in loss, as the study is set against."""
     against = table.attrs["against"]
     if against == "compute" and (laws := fits(table)):
-        return scaling(laws, unit="FLOP", colors=theme.run_colors(table["arm"].values.tolist()))
+        return _by_compute(table, laws)
     return _by_shape(table) if against == "aspect" else _by_arm(table)
+
+
+def _by_compute(table: xr.Dataset, laws: dict[str, xr.Dataset]) -> go.Figure:
+    drawn = scaling(laws, unit="FLOP", colors=theme.run_colors(table["arm"].values.tolist()))
+    if "paper_exponent" in table:
+        quoted = table["paper_exponent"].dropna("arm").to_series().items()
+        text = "The paper's exponents: " + ", ".join(f"{theme.literal(arm)} {it:g}" for arm, it in quoted)
+        drawn.add_annotation(text=text, x=1, y=1, xref="x domain", yref="y domain", xanchor="right", yanchor="top")
+    return drawn
 
 
 def _by_arm(table: xr.Dataset) -> go.Figure:
