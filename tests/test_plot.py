@@ -147,7 +147,7 @@ def test_a_difference_has_a_diverging_scale_that_noise_cannot_fill(records):
     np.testing.assert_array_equal(heatmaps(figure)[1].z, gap)
     assert figure.layout.coloraxis.cmin == -figure.layout.coloraxis.cmax <= -np.nanmax(abs(gap))
     noise = al.plot.difference({"a": records["gpt2"], "b": al.capture(ours("standard"), tokens())}, "mixing")
-    assert noise.layout.coloraxis.cmax == 0.05 and "relative depth" in noise.layout.title.text
+    assert noise.layout.coloraxis.cmax == 0.05 and "relative depth" in noise.layout.annotations[0].text
 
 
 def test_a_cells_history_and_depth_by_step(seeds):

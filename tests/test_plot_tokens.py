@@ -139,7 +139,7 @@ def test_a_mean_over_heads_is_called_so_and_only_for_its_run():
     for figure in (al.plot.profile(runs, "alpha_entropy"), al.plot.history(runs, "locality"), al.plot.drift(runs)):
         assert {it.name[:3] for it in figure.data if "mean of 4 heads" in it.name} == {"man"}
         assert "heads" not in figure.layout.annotations[0].text
-    assert al.plot.difference(runs, "share").layout.title.text.count("mean of 4 heads") == 1
+    assert words(al.plot.difference(runs, "share")).count("mean of 4 heads") == 1
 
 
 def test_an_ablated_model_is_no_seed_of_the_papers_and_no_match_for_a_baseline():

@@ -26,7 +26,7 @@ LEAST = 1e-3
 MATCH = 0.05
 #: The settings by which a model departs from the paper's AttnRes, with the paper's values.
 PAPER = {"depth_gate": "softmax", "key_norm": True, "depth_heads": 1, "query": "learned", "window": None}
-_HELD_OUT = re.compile(r"held|val|eval|test", re.IGNORECASE)
+HELD_OUT = re.compile(r"held|val|eval|test", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Side:
         found = {
             name: float(it.sel(step=self.step))
             for name, it in evaluation.logged(self.run).items()
-            if "loss" in name.lower() and _HELD_OUT.search(name) and self.step in it["step"].values
+            if "loss" in name.lower() and HELD_OUT.search(name) and self.step in it["step"].values
         }
         found["loss on the measured text"] = float(self.record["loss"])
         return {name: it for name, it in found.items() if not math.isnan(it)}
@@ -124,7 +124,7 @@ def scorecard(data: Data, step: int | None = None) -> xr.Dataset:
     standard = {
         label: [runs[it] for it in names]
         for label, names in groups.items()
-        if label not in models and any(_is_standard(runs[it]) for it in names)
+        if label not in models and any(is_standard(runs[it]) for it in names)
     }
     cards = []
     for model in models.values():
@@ -135,7 +135,7 @@ def scorecard(data: Data, step: int | None = None) -> xr.Dataset:
     return card.assign_coords(model=list(models), claim=list(CLAIMS), rule=("claim", rules))
 
 
-def _is_standard(run: Run) -> bool:
+def is_standard(run: Run) -> bool:
     """Judged at both ends: DenseFormer starts as a standard model, and one that diverged ends with no values."""
     verdicts = []
     for record in (record_at(run, 0), record_at(run)):
@@ -150,7 +150,9 @@ def _is_standard(run: Run) -> bool:
 
 def _differences(model: Run, standard: Run) -> list[str]:
     ours, theirs = PAPER | seeds.without_seeds(model), PAPER | seeds.without_seeds(standard)
-    scheme = ("residual", "block_size", "model.architecture")
+    scheme: tuple[str, ...] = ("residual", "block_size", "model.architecture")
+    # What a study notes about an arm follows from its settings.
+    scheme += ("arm", "parameters", "compute") if "study" in ours else ()
     return sorted(key for key in ours | theirs if key not in scheme and ours.get(key) != theirs.get(key))
 
 

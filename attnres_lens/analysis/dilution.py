@@ -3,27 +3,25 @@
 import numpy as np
 import xarray as xr
 
-from attnres_lens.analysis.weights import bare
+from attnres_lens.analysis.weights import bare, newest_places
 from attnres_lens.schema import EMBED
 
 
 def newest_contribution(record: xr.Dataset) -> xr.DataArray:
     """`contribution` of the latest source that can reach each reader. Under PreNorm dilution it falls with depth."""
-    return _along_readers(
-        record["contribution"].sel(source=record["reader_newest"]), "contribution of the newest source"
-    )
+    return _of_source(record, xr.Variable("reader", newest_places(record)), "contribution of the newest source")
 
 
 def embedding_contribution(record: xr.Dataset) -> xr.DataArray:
     """`contribution` of the embedding to each reader."""
-    first = record["source"].values[0] if EMBED not in record["source"] else EMBED
-    return _along_readers(record["contribution"].sel(source=first), "contribution of the embedding")
+    sources = record["source"].values.tolist()
+    return _of_source(record, sources.index(EMBED) if EMBED in sources else 0, "contribution of the embedding")
 
 
-def _along_readers(values: xr.DataArray, long_name: str) -> xr.DataArray:
-    return values.drop_vars([it for it in values.coords if str(it).startswith("source")]).assign_attrs(
-        long_name=long_name
-    )
+def _of_source(record: xr.Dataset, place: int | xr.Variable, long_name: str) -> xr.DataArray:
+    values = record["contribution"]
+    values = values.drop_vars([it for it in values.coords if str(it).startswith("source")])
+    return values.isel(source=place).assign_attrs(long_name=long_name)
 
 
 def headline(record: xr.Dataset) -> dict[str, float]:

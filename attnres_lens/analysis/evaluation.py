@@ -10,11 +10,11 @@ import xarray as xr
 from attnres_lens.analysis.catalog import METRICS, QUANTITIES
 from attnres_lens.analysis.regrouping import By, regroup
 from attnres_lens.analysis.selection import Data, Run, by_name, group, load, record_at, records, with_labels
-from attnres_lens.analysis.weights import bare
 from attnres_lens.errors import InputError, require_count
 from attnres_lens.schema import listed
 
 LOGGED = "scalars/"
+OF_RECORD = "loss of the record"
 
 #: How many records `history` reads of a run unless told otherwise, and how many of them are in memory at once.
 LIMIT = 64
@@ -45,8 +45,9 @@ def derive(stored: xr.Dataset, name: str) -> xr.Dataset:
     about, found = METRICS[name].definition, METRICS[name].formula(stored)
     attrs = {"long_name": about.long_name, "definition": about.text} | heads_of(stored)
     part = stored.drop_vars(list(stored.data_vars))
-    for key, values in zip((name, f"{name}_uniform"), found if isinstance(found, tuple) else (found,), strict=False):
-        part[key] = bare(values).transpose(..., *about.dims, missing_dims="ignore").assign_attrs(attrs)
+    results = zip((name, f"{name}_uniform"), found if isinstance(found, tuple) else (found,), strict=False)
+    ordered = {key: it.variable.transpose(..., *about.dims, missing_dims="ignore") for key, it in results}
+    part.update({key: (it.dims, it.data, dict(attrs)) for key, it in ordered.items()})
     return part.assign_coords(other_reader=part["reader"].values) if "other_reader" in part.dims else part
 
 
@@ -99,6 +100,23 @@ def over_steps(run: Run, name: str, limit: int | None, by: By | None, labels: Ma
     if name == "tokens_seen":
         return whole
     return whole.assign_coords(tokens_seen=("step", _tokens_seen(run, whole["step"].values)))
+
+
+def losses(run: Run, with_tokens: bool = False) -> dict[str, xr.Dataset]:
+    """`loss` along `step`, for each logged scalar with "loss" in its name or, without any, for the records."""
+    named = {key: it for key, it in logged(run).items() if "loss" in key.lower() and "scale" not in key.lower()}
+    if not named and (depth := group(run, "depth")) is not None and "step" in depth.dims:
+        named = {OF_RECORD: depth["loss"]}
+    found = {}
+    for label, stored in named.items():
+        values = stored.values
+        # Among scalars, NaN means "not logged at this step".
+        kept = ~np.isnan(values) | (label == OF_RECORD)
+        if not np.isnan(values).all():
+            steps = stored["step"].values[kept]
+            seen = {"tokens_seen": ("step", _tokens_seen(run, steps))} if with_tokens else {}
+            found[label] = xr.Dataset({"loss": ("step", values[kept])}, {"step": steps} | seen)
+    return found
 
 
 def _tokens_seen(run: Run, steps: np.ndarray) -> np.ndarray:

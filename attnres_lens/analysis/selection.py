@@ -45,11 +45,23 @@ def with_labels(part: xr.Dataset) -> xr.Dataset:
     return _replaced(part, part.coords)
 
 
+def with_all_labels(run: xr.DataTree) -> xr.DataTree:
+    """For a run that will be drawn many times: every group's coordinates, and the scalars, are read once."""
+    groups = {name: (load if name == "scalars" else with_labels)(it.to_dataset()) for name, it in run.children.items()}
+    ready = xr.DataTree.from_dict({"/": xr.Dataset(attrs=run.attrs), **groups})
+    ready.encoding = run.encoding
+    return ready
+
+
 def load(part: xr.Dataset) -> xr.Dataset:
     return _replaced(part, part.variables)
 
 
 def _replaced(part: xr.Dataset, names: Container[Hashable]) -> xr.Dataset:
+    # Building a Dataset takes milliseconds, so labels that have been read already are left as they are.
+    if not any(part.variables[it].dtype.kind in "TO" for it in part.coords):
+        data = {key: _plain(part.variables[key]).data for key in part.data_vars if key in names}
+        return part.copy(data=data).drop_encoding() if data else part
     found = {key: _plain(it) if key in names else it for key, it in part.variables.items()}
     return xr.Dataset({it: found[it] for it in part.data_vars}, {it: found[it] for it in part.coords}, part.attrs)
 
@@ -64,9 +76,8 @@ def _plain(variable: xr.Variable) -> xr.Variable:
 def steps(data: Data) -> list[int]:
     """Every step at which any of the runs has a record."""
     depths = [group(run, "depth") for run in by_name(data).values()]
-    return sorted(
-        {int(step) for it in depths if it is not None and "step" in it.coords for step in np.atleast_1d(it["step"])}
-    )
+    found = (np.atleast_1d(it["step"].values).tolist() for it in depths if it is not None and "step" in it.coords)
+    return sorted(map(int, set().union(*found)))
 
 
 def record_at(run: Run, step: int | None = None) -> xr.Dataset | None:

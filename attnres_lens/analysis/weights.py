@@ -5,6 +5,7 @@ A reader with one block has no choice, so its metrics are NaN.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import xarray as xr
@@ -40,25 +41,25 @@ class Weights:
         else:
             value = abs(bare(record["mixing"])).astype(float)
             value = value / total(value, members.notnull())
-        return cls(value.where(members.notnull()), members, blocks_back, sources_back)
+        return cls(only(value, members.notnull()), members, blocks_back, sources_back)
 
-    @property
+    @cached_property
     def n_blocks(self) -> xr.DataArray:
-        return self.blocks_back.max("source") + 1
+        return self.blocks_back.reduce(np.fmax.reduce, "source") + 1
 
     def uniform(self) -> "Weights":
-        return replace(self, value=(1 / self.n_blocks).where(self.members.notnull()))
+        return replace(self, value=only(1 / self.n_blocks, self.members.notnull()))
 
     def on(self, sources: xr.DataArray) -> xr.DataArray:
         """The weight on the blocks of these sources."""
         return self.choosing(total(self.value / self.members, sources & self.members.notnull()))
 
     def choosing(self, values: xr.DataArray) -> xr.DataArray:
-        return values.where(self.n_blocks > 1)
+        return only(values, self.n_blocks > 1)
 
     @property
     def is_embedding(self) -> xr.DataArray:
-        return self.sources_back == self.sources_back.max("source")
+        return self.sources_back == self.sources_back.reduce(np.fmax.reduce, "source")
 
 
 def bare(values: xr.DataArray) -> xr.DataArray:
@@ -78,9 +79,15 @@ def block_numbers(record: xr.Dataset) -> np.ndarray:
     return np.cumsum(np.r_[False, (names[1:] != names[:-1]) | (names[1:] == "")])
 
 
+def only(values: xr.DataArray, where: xr.DataArray, other: float = np.nan) -> xr.DataArray:
+    """`values.where` for bare arrays, in a fraction of its time."""
+    dims = list(dict.fromkeys([*values.dims, *where.dims]))
+    return xr.DataArray(np.where(*(it.variable.set_dims(dims).data for it in (where, values)), other), dims=dims)
+
+
 def total(values: xr.DataArray, where: xr.DataArray, dim: str = "source") -> xr.DataArray:
     """The sum over the chosen cells: NaN if one of those is."""
-    return values.where(where, 0).sum(dim, skipna=False)
+    return only(values, where, 0).reduce(np.sum, dim)
 
 
 def mean(values: xr.DataArray, where: xr.DataArray, dim: str) -> xr.DataArray:

@@ -9,10 +9,10 @@ import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
 
-from attnres_lens.analysis.evaluation import LIMIT, LOGGED, as_list, each_over, logged, long_name, over_steps
+from attnres_lens.analysis.evaluation import LIMIT, as_list, each_over, long_name, losses
 from attnres_lens.analysis.queries import each_drift
 from attnres_lens.analysis.regrouping import ALL, regroup
-from attnres_lens.analysis.selection import Data, Run
+from attnres_lens.analysis.selection import Data
 from attnres_lens.errors import InputError
 from attnres_lens.plot import theme
 from attnres_lens.plot.grid import Grid, Spec
@@ -21,9 +21,10 @@ from attnres_lens.plot.lines import Cast, Colors, Line, Seeds, in_rows, require_
 Along = Literal["step", "tokens_seen"]
 
 MAX_POINTS = 2000
+#: The share of a loss curve that is its opening fall.
+OPENING = 0.05
 PANEL_HEIGHT = 220
 DASHES = ("solid", "dash", "dot", "dashdot")
-OF_RECORD = "loss of the record"
 
 
 def history(
@@ -80,7 +81,7 @@ def drift(data: Data, *, limit: int | None = LIMIT, seeds: Seeds = False, colors
 def loss(data: Data, *, along: Along = "step", seeds: Seeds = False, colors: Colors = None) -> go.Figure:
     """Each logged scalar with "loss" in its name or, for a run without any, the loss of its records."""
     cast, grid = Cast(data, seeds, colors), Grid([1], 300)
-    curves = _losses(cast)
+    curves = _losses(cast, along)
     if not curves:
         raise InputError("There is no loss to plot. Log one with rec.log(step, loss=loss).")
     sparsest = min(it.values.sizes["step"] for it in next(iter(curves.values())))
@@ -90,10 +91,13 @@ def loss(data: Data, *, along: Along = "step", seeds: Seeds = False, colors: Col
         is_background = label != next(iter(curves)) and min(it.values.sizes["step"] for it in lines) > 4 * sparsest
         style: Spec = {"line": {"width": 1}, "opacity": 0.35} if is_background else {"line": {"dash": next(dashes)}}
         for line in lines:
+            if is_background:
+                line = replace(line, values=line.values[["mean"]])
             _draw(grid, 0, line, along, style | ({"mode": "lines"} if is_background else {}), f" · {label}")
         if len(curves) > 1:
             grid.explain(label, style | {"mode": "lines", "line": style["line"] | {"color": theme.MUTED}})
-    grid.frame(0, "", theme.titled(along.replace("_", " ")), theme.titled("loss" if len(curves) > 1 else label))
+    yaxis = _past_the_start(grid, 0) | theme.titled("loss" if len(curves) > 1 else label)
+    grid.frame(0, "", theme.titled(along.replace("_", " ")), yaxis)
     return grid.figure()
 
 
@@ -102,26 +106,31 @@ def main_loss(grid: Grid, panel: int, cast: Cast) -> None:
     curves = _losses(cast)
     label = max(curves, key=lambda it: len(curves[it]), default="loss")
     for line in curves.get(label, []):
-        _draw(grid, panel, line, "step", {"showlegend": False, "mode": "lines"})
-    grid.frame(panel, theme.heading("loss"), theme.titled("step"), theme.titled(label))
+        _draw(grid, panel, line, "step", {"showlegend": False, "mode": "lines"}, points=MAX_POINTS // 3)
+    grid.frame(panel, theme.heading("loss"), theme.titled("step"), _past_the_start(grid, panel) | theme.titled(label))
     if not curves:
         grid.note(panel, "no loss over steps")
 
 
-def _losses(cast: Cast) -> dict[str, list[Line]]:
+def _past_the_start(grid: Grid, panel: int) -> Spec:
+    """The first steps' fall would flatten all that follows, so it may leave the axis. Later spikes never do."""
+    lines = [it for it in grid.traces if it["xaxis"] == grid.refs(panel)[0] and isinstance(it["y"], np.ndarray)]
+    if not lines or min(len(it["y"]) for it in lines) < 10:
+        return {}
+    known = [(it["x"][ok], it["y"][ok]) for it in lines if (ok := np.isfinite(it["x"] + it["y"])).any()]
+    later = [y[x >= x.min() + OPENING * np.ptp(x)].max() for x, y in known]
+    low, high = min((y.min() for _, y in known), default=0), max(later, default=0)
+    return {"range": [low - 0.06 * (high - low), high + 0.15 * (high - low)]} if high - low > 0.01 * abs(high) else {}
+
+
+def _losses(cast: Cast, along: Along = "step") -> dict[str, list[Line]]:
     """By a label that is safe for plotly, the sparsest first."""
     parts: dict[str, dict[str, xr.Dataset]] = {}
     for key, run in cast.runs.items():
-        for label, part in _losses_of(run).items():
+        for label, part in losses(run, along == "tokens_seen").items():
             parts.setdefault(theme.literal(label), {})[key] = part
     order = sorted(parts, key=lambda label: np.median([it.sizes["step"] for it in parts[label].values()]))
     return {label: list(cast.lines(parts[label], "loss")) for label in order}
-
-
-def _losses_of(run: Run) -> dict[str, xr.Dataset]:
-    names = {it: LOGGED + it for it in logged(run) if "loss" in it.lower() and "scale" not in it.lower()}
-    parts = {label: (over_steps(run, it, None, None, {}), it) for label, it in (names or {OF_RECORD: "loss"}).items()}
-    return {label: it.rename({name: "loss"}) for label, (it, name) in parts.items() if it and it[name].count()}
 
 
 def _panel(grid: Grid, panel: int, lines: Iterable[Line], along: Along, title: str, axis: str, log: bool) -> None:
@@ -138,10 +147,12 @@ def _is_lively(values: np.ndarray) -> bool:
     return bool(known.size and np.ptp(known) > 0.01 * abs(known).max())
 
 
-def _draw(grid: Grid, panel: int, line: Line, along: Along, style: Spec, note: str = "") -> np.ndarray:
+def _draw(
+    grid: Grid, panel: int, line: Line, along: Along, style: Spec, note: str = "", points: int = MAX_POINTS
+) -> np.ndarray:
     if along not in ("step", "tokens_seen"):
         raise InputError(f"along must be step or tokens_seen; got {along!r}.")
-    line = replace(line, values=line.values.isel(step=_thinned(line.values["mean"].values)))
+    line = replace(line, values=line.values.isel(step=_thinned(line.values["mean"].values, points)))
     x = line.values["step"].values
     if along == "tokens_seen":
         x = line.parts[0]["tokens_seen"].sel(step=x).values
@@ -156,11 +167,11 @@ def _draw(grid: Grid, panel: int, line: Line, along: Along, style: Spec, note: s
     return line.values["mean"].values.astype(float)
 
 
-def _thinned(values: np.ndarray) -> np.ndarray:
+def _thinned(values: np.ndarray, points: int) -> np.ndarray:
     """The places of each stretch's least and greatest point, so that spikes survive, and of the two ends."""
-    if values.size <= MAX_POINTS:
+    if values.size <= points:
         return np.arange(values.size)
-    width = -(-values.size // (MAX_POINTS // 2 - 1))
+    width = -(-values.size // (points // 2 - 1))
     stretches = np.pad(values, (0, -values.size % width), mode="edge").reshape(-1, width)
     extremes = np.arange(len(stretches)) * width + [stretches.argmin(axis=1), stretches.argmax(axis=1)]
     return np.unique(np.r_[0, extremes.ravel(), values.size - 1].clip(max=values.size - 1))

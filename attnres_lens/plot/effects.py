@@ -143,7 +143,7 @@ def _title(key: str, result: xr.Dataset) -> str:
     rounding = "unknown" if np.isnan(result["rounding"].item()) else f"{_floor(result):.1g}"
     count = int(result["n_sequences"])
     basis = f"{count} sequences" if count > 1 else "no interval"
-    return theme.panel_title(key, result, f"{basis} · rounding {rounding}")
+    return theme.panel_title(key, result, f"{basis} · rounding {rounding}", room=32)
 
 
 def _frame(grid: Grid, panel: int, key: str, result: xr.Dataset, xaxis: Spec, axis: Axis) -> None:
@@ -170,7 +170,7 @@ def _edges(results: Mapping[str, xr.Dataset]) -> go.Figure:
         exact = _exact(key, result, Axis(None, {}), theme.MUTED, is_run.ravel())
         rim = {"size": max(5, min(12, 190 // len(y))), "line": {"color": "#24292f", "width": 1}}
         marker = rim | {"color": exact.pop("y"), "coloraxis": "coloraxis"}
-        grid.add(panel, exact | {"x": x[across], "y": y[rows], "marker": marker, "error_y": None})
+        grid.add(panel, exact | {"x": x[across], "y": y[rows], "marker": marker, "error_y": {"visible": False}})
         grid.explain("run exactly: the disc has that value", {"mode": "markers", "marker": rim | {"color": "white"}})
         axes = scales.labelled(columns, False), scales.labelled(readers, True)
         down = theme.titled("reader") if grid.is_leftmost(panel) else {}

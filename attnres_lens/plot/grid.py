@@ -1,6 +1,8 @@
 """Panels in rows, assembled as plain dicts: plotly's `make_subplots` and `update_*` take seconds for many panels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,19 @@ Spec = dict[str, Any]
 ROW_GAP = 92
 #: What a second line of title takes.
 SUBTITLE = 16
+
+
+_CHECKED = ContextVar("checked", default=True)
+
+
+@contextmanager
+def unchecked() -> Iterator[None]:
+    """For figures that go straight to a browser: plotly's checks take up to half of the time."""
+    token = _CHECKED.set(False)
+    try:
+        yield
+    finally:
+        _CHECKED.reset(token)
 
 
 class Grid:
@@ -73,11 +88,11 @@ class Grid:
         whole = {
             "template": theme.TEMPLATE,
             "height": self.height + above + 8 + legend_height + bottom,
-            "margin": {"l": 10, "r": 10, "t": above + 8 + legend_height, "b": bottom},
+            "margin": {"l": 10, "r": 10, "t": above + 8 + legend_height, "b": bottom, "pad": 0},
             "showlegend": bool(self._listed),
             "legend": legend,
         }
-        return go.Figure(self.traces, self.layout | whole | layout)
+        return go.Figure(self.traces, self.layout | whole | layout, _validate=_CHECKED.get())
 
 
 def band(x: Any, low: Any, high: Any, color: str, group: str) -> list[Spec]:

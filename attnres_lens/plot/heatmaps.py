@@ -23,8 +23,8 @@ from attnres_lens.schema import SIGNIFICANT, Status
 
 Across = Literal["source", "block"] | None
 
-RUNS_ACROSS = 3
-PANEL_HEIGHT, LONE_HEIGHT = 200, 300
+RUNS_ACROSS = 4
+PANEL_HEIGHT, LONE_HEIGHT = 215, 300
 SYMBOLS = {"mixing": "M", "contribution": "‖M v‖ / ‖h‖"}
 #: The least that a scale reaches.
 LEAST = dict.fromkeys(("mixing", "alpha", "contribution", "share", "query_similarity"), 1.0)
@@ -67,10 +67,7 @@ def matrices(parts: dict[str, xr.Dataset], runs: Mapping[str, Run], name: str, s
     else:
         signed = name == "query_similarity" or any(_has_negatives(it, name) for it in parts.values())
         scale = scales.linear(values, LEAST.get(name.removeprefix("token_"), 0.0), signed)
-    titles = {
-        key: f"<b>{theme.literal(key)}</b>{theme.at_step(it)}{theme.of_heads(it[name])}" for key, it in parts.items()
-    }
-    return _figure(parts, titles, name, scale, SYMBOLS.get(name.removeprefix("token_"), name))
+    return _figure(parts, name, scale, SYMBOLS.get(name.removeprefix("token_"), name))
 
 
 def difference(data: Data, name: str, step: int | None = None, *, by: Across = None) -> go.Figure:
@@ -83,10 +80,7 @@ def difference(data: Data, name: str, step: int | None = None, *, by: Across = N
     errors = [float(it["mixing_error"].fillna(0).max()) for it in found.values() if name in ("mixing", "alpha")]
     scale = scales.linear(part[name].values, max(LEAST_DIFFERENCE, SIGNIFICANT * math.hypot(*errors)), True)
     stretched = " · at equal relative depth" if len({it.sizes["source"] for it in found.values()}) > 1 else ""
-    figure = _figure({"difference": part}, {"difference": ""}, name, scale, f"Δ {SYMBOLS.get(name, name)}")
-    top = figure.layout.margin.t + 26
-    heading = {"text": title + stretched, "x": 0.5, "y": 1, "yanchor": "top", "pad": {"t": 8}, "font": {"size": 13}}
-    return figure.update_layout(title=heading, margin_t=top, height=figure.layout.height + 26)
+    return _figure({"difference": part}, name, scale, f"Δ {SYMBOLS.get(name, name)}", title + stretched)
 
 
 def _require_matrix(values: xr.DataArray) -> None:
@@ -106,26 +100,38 @@ def _has_negatives(part: xr.Dataset, name: str) -> bool:
     return bool((part[name].values < -(noise if is_like_mixing else noise.max(axis=1, keepdims=True)) - 1e-3).any())
 
 
-def _figure(parts: dict[str, xr.Dataset], titles: dict[str, str], name: str, scale: Scale, symbol: str) -> go.Figure:
+def columns_for(count: int) -> int:
+    """As few rows of runs as will do, filled evenly."""
+    return math.ceil(count / math.ceil(count / RUNS_ACROSS))
+
+
+def _figure(parts: dict[str, xr.Dataset], name: str, scale: Scale, symbol: str, heading: str = "") -> go.Figure:
     is_split = name != "query_similarity" and any("mlp" in it["reader_kind"].values for it in parts.values())
-    panels, is_lone = 1 + is_split, len(parts) == 1
-    across = 2 if len(parts) == 4 else min(len(parts), RUNS_ACROSS)
+    panels, is_lone, across = 1 + is_split, len(parts) == 1, columns_for(len(parts))
     # A lone run has room for its two panels side by side.
     rows = [panels] if is_lone else [across] * (math.ceil(len(parts) / across) * panels)
     height = LONE_HEIGHT if is_lone or not is_split else PANEL_HEIGHT
-    grid = Grid(rows, height, gap=0.075)
+    grid = Grid(rows, height, gap=0.1 if is_lone else 0.075, row_gap=72 if len(rows) == panels else 108)
+    beside = ["", ""]
     for index, (key, whole) in enumerate(parts.items()):
         is_mlp = (whole["reader_kind"].values == "mlp") & is_split
+        note = theme.of_heads(whole[name]) + (" · scale by convention" if whole["reader_normed"].values.any() else "")
+        title = heading or theme.panel_title(key, whole, note, room=90 // across)
         for half, readers in enumerate([~is_mlp, is_mlp][:panels]):
             panel = half if is_lone else (index // across * panels + half) * across + index % across
             if readers.any():
                 part = whole.isel(reader=readers)
                 for trace in (_cells(key, part, name, scale), *_marks(part, name)):
                     grid.add(panel, trace)
-                axes = scales.labelled(part[part[name].dims[1]], False), scales.labelled(part["reader"], True)
-                grid.frame(panel, " · ".join(filter(None, (titles[key], _readers(part, name)))), *axes)
+                columns, kind = part[part[name].dims[1]], _readers(part, name)
+                xaxis = scales.labelled(columns, False, ticks=17 if rows[0] < 3 else 26 // across + 1)
+                yaxis = scales.labelled(part["reader"], True, ticks=height // 16)
+                xaxis |= theme.titled(str(columns.name).replace("_", " ")) if is_lone or half == panels - 1 else {}
+                yaxis |= theme.titled(kind) if grid.is_leftmost(panel) or kind != beside[half] else {}
+                beside[half] = kind
+                grid.frame(panel, "" if half else title, xaxis, yaxis)
                 grid.layout["shapes"] += _boundaries(part, name, *grid.refs(panel))
-    return grid.figure(coloraxis=scale.axis(symbol, height))
+    return grid.figure(bottom=72, coloraxis=scale.axis(symbol, height))
 
 
 def _cells(key: str, part: xr.Dataset, name: str, scale: Scale) -> Spec:
@@ -192,13 +198,13 @@ def _boundaries(part: xr.Dataset, name: str, xref: str, yref: str) -> list[Spec]
     lines = [f"M-0.5,{y + 0.5}L{reach[y + 1] - 0.5},{y + 0.5}" for y in np.flatnonzero(owners[1:] != owners[:-1])]
     for x in np.flatnonzero(blocks[1:] != blocks[:-1]) if across == "source" else []:
         lines.append(f"M{x + 0.5},{np.searchsorted(depth, x) - 0.5}L{x + 0.5},{len(depth) - 0.5}")
-    line = {"color": theme.MUTED, "width": 2.5 if len(blocks) <= 40 else 1}
+    line = {"color": theme.MUTED, "width": 1.8 if len(blocks) <= 40 else 1}
     return [{"type": "path", "path": "".join(lines), "xref": xref, "yref": yref, "line": line}] if lines else []
 
 
 def _readers(part: xr.Dataset, name: str) -> str:
     if name == "query_similarity":
-        return ""
+        return "reader"
     kinds = [it for it in dict.fromkeys(part["reader_kind"].values.tolist()) if it != "final"]
     readers = "/".join({"attn": "attention", "mlp": "MLP"}.get(it, theme.literal(it)) for it in kinds)
-    return f"pre-{readers}{' · scale by convention' if part['reader_normed'].values.any() else ''}"
+    return f"pre-{readers} reader"

@@ -62,11 +62,12 @@ class Cast:
         for label, members in self.groups.items():
             if not (found := [parts[it] for it in members if it in parts]):
                 continue
-            values = xr.Dataset({"mean": found[0][name].reset_coords(drop=True)})
+            first = found[0]
+            values = first[[name]].reset_coords(drop=True).rename_vars({name: "mean"})
             if len(found) > 1:
                 values = _banded(label, [it[name].reset_coords(drop=True) for it in found])
-            if f"{name}_uniform" in found[0]:
-                values["uniform"] = found[0][f"{name}_uniform"].reset_coords(drop=True).broadcast_like(values["mean"])
+            if (uniform := first.variables.get(f"{name}_uniform")) is not None:
+                values["uniform"] = uniform.set_dims(dict(values["mean"].sizes))
             count = f" · {len(found)} seeds" if len(found) > 1 else ""
             title = theme.literal(label) + count + theme.of_heads(found[0][name])
             yield Line(title, self.colors[members[0]], found, values)

@@ -9,12 +9,15 @@ import xarray as xr
 from attnres_lens.analysis.evaluation import as_list, at_hand, each_at, long_name
 from attnres_lens.analysis.selection import Data, records
 from attnres_lens.errors import InputError
-from attnres_lens.plot import curves, theme
+from attnres_lens.plot import curves, scales, theme
 from attnres_lens.plot.grid import Grid
 from attnres_lens.plot.lines import UNIFORM, Cast, Colors, Line, Seeds, in_rows, require_numbers, with_stat
 from attnres_lens.schema import Stat
 
 PANEL_HEIGHT = 220
+DILUTION = ("input_rms", "output_rms", "block_rms", "newest_contribution", "embedding_contribution")
+GRADIENTS = ("output_grad_rms", "param_grad_norm")
+DYNAMICS = {"block_rms": "output magnitude", "param_grad_norm": "gradient magnitude"}
 TITLES = {
     "input_rms": "reader's input h",
     "output_rms": "sublayer's output v",
@@ -59,13 +62,12 @@ def dilution(
     colors: Colors = None,
 ) -> go.Figure:
     """Magnitudes by depth, and what the newest source and the embedding contribute to each reader."""
-    names = ("input_rms", "output_rms", "block_rms", "newest_contribution", "embedding_contribution")
     cast, grid = Cast(data, seeds, colors), Grid([3, 2], PANEL_HEIGHT)
-    found = at_hand(cast.runs, names, step)
+    found = at_hand(cast.runs, DILUTION, step)
     doubtful = {
         key: it["unexplained"].values > it["unexplained_limit"].values for key, it in records(found, step).items()
     }
-    for panel, name in enumerate(names):
+    for panel, name in enumerate(DILUTION):
         parts = with_stat(each_at(found, name, step), name, stat)
         _panel(grid, panel, cast, name, parts, log and name != "newest_contribution")
         if name in AXES:
@@ -83,7 +85,7 @@ def gradients(
     colors: Colors = None,
 ) -> go.Figure:
     """Gradients by depth: at each sublayer's output, and of its parameters."""
-    return profile(data, ("output_grad_rms", "param_grad_norm"), step, stat=stat, log=log, seeds=seeds, colors=colors)
+    return profile(data, GRADIENTS, step, stat=stat, log=log, seeds=seeds, colors=colors)
 
 
 def dynamics(
@@ -97,9 +99,8 @@ def dynamics(
 ) -> go.Figure:
     """The paper's three panels: the loss over training, and magnitudes and gradients by depth."""
     cast, grid = Cast(data, seeds, colors), Grid([3], PANEL_HEIGHT + 50)
-    titles = {"block_rms": "output magnitude", "param_grad_norm": "gradient magnitude"}
-    found = at_hand(cast.runs, titles, step)
-    for panel, (name, title) in enumerate(titles.items(), start=1):
+    found = at_hand(cast.runs, DYNAMICS, step)
+    for panel, (name, title) in enumerate(DYNAMICS.items(), start=1):
         _panel(grid, panel, cast, name, with_stat(each_at(found, name, step), name, stat), log, title)
     curves.main_loss(grid, 0, cast)
     return grid.figure()
@@ -144,7 +145,7 @@ def _over_depth(grid: Grid, panel: int, lines: Sequence[Line], name: str) -> dic
         x, y = _depths(part, name, relative), line.values["mean"].values
         style = {
             "name": _named(line),
-            "text": np.array([theme.literal(it) for it in part[part[name].dims[0]].values]),
+            "text": np.array(scales.names(part[part[name].dims[0]])),
             "mode": "lines+markers" if len(x) <= 40 or np.isnan(y[1:]).any() else "lines",
             "marker": {"size": 5 if len(x) <= 40 else 3},
             "hovertemplate": "%{text}: %{y:.4g}",

@@ -38,8 +38,9 @@ class Scale:
         bar |= {"lenmode": "pixels", "len": height, "y": 1, "yanchor": "top"}
         if self.ticks:
             bar |= {"tickvals": list(self.ticks), "ticktext": list(self.ticks.values())}
-        colors = theme.DIVERGING if self.is_diverging else theme.EVEN if self.is_log else theme.SEQUENTIAL
-        return {"colorscale": list(colors), "cmin": self.low, "cmax": self.high, "colorbar": bar}
+        even = theme.DIVERGING if self.is_diverging else theme.EVEN if self.is_log else ()
+        stops = [(place / (len(even) - 1), it) for place, it in enumerate(even)] or list(theme.SEQUENTIAL)
+        return {"colorscale": stops, "cmin": self.low, "cmax": self.high, "colorbar": bar}
 
 
 def is_signed(values: np.ndarray) -> bool:
@@ -75,7 +76,7 @@ def logarithmic(values: np.ndarray) -> Scale:
 
 
 def names(coordinate: xr.DataArray) -> list[str]:
-    return [theme.literal(it) for it in coordinate.values]
+    return [theme.literal(it) for it in coordinate.values.tolist()]
 
 
 def labelled(coordinate: xr.DataArray, down: bool, ticks: int = MAX_TICKS) -> Spec:

@@ -83,7 +83,11 @@ def scorecard(card: xr.Dataset, *, colors: Mapping[str, str] | None = None) -> g
             ],
         }
         grid.add(0, dots | {"name": theme.literal(model), "mode": "markers", "hovertemplate": "%{text}"})
-    zero = {"zeroline": True, "zerolinecolor": theme.MUTED, "ticksuffix": "%", "rangemode": "tozero"}
+    # The dots set the range, so that one wide margin cannot squeeze all the others.
+    gaps = np.nan_to_num(np.concatenate([[0], *(it["x"] for it in grid.traces)]))
+    room = max(10, 0.4 * np.ptp(gaps))
+    zero = {"zeroline": True, "zerolinecolor": theme.MUTED, "ticksuffix": "%"}
+    zero["range"] = [gaps.min() - room, gaps.max() + room]
     rows = {"tickvals": list(range(len(claims))), "ticktext": claims, "range": [len(claims) - 0.5, -0.5]}
     grid.frame(0, "", zero | theme.titled("gap to the reference, in the paper's direction (bar: the margin)"), rows)
     return grid.figure()

@@ -1,7 +1,8 @@
 """One look for all figures, and the one way in which users' text gets into them."""
 
 import html
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from itertools import cycle
 from typing import Any
 
@@ -10,6 +11,8 @@ import xarray as xr
 
 #: Okabe and Ito's palette for colour-blind readers, without its black and yellow, and two of Paul Tol's colours.
 RUN_COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255", "#999933")
+#: Towards white, or below 0 towards black.
+SHADES = (0, 0.38, -0.22, 0.2, -0.11)
 
 #: After ColorBrewer's YlGnBu. Its zero is a colour, so that it cannot be taken for a blank cell, and it changes fastest
 #: near zero, where the weights of a softmax over many blocks lie.
@@ -51,13 +54,32 @@ def run_colors(names: Iterable[str]) -> dict[str, str]:
     return dict(zip(names, cycle(RUN_COLORS), strict=False))
 
 
+def seed_colors(groups: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """A colour per run, from `group_seeds`: a hue for each model, and a shade of it for each further seed."""
+    return {
+        name: _shaded(color, SHADES[(place + 2 * (number // len(RUN_COLORS))) % len(SHADES)])
+        for number, (names, color) in enumerate(zip(groups.values(), cycle(RUN_COLORS), strict=False))
+        for place, name in enumerate(names)
+    }
+
+
+def _shaded(color: str, amount: float) -> str:
+    channels = (round(it + abs(amount) * (255 * (amount > 0) - it)) for it in bytes.fromhex(color[1:]))
+    return f"#{bytes(channels).hex().upper()}"
+
+
 def literal(text: object) -> str:
     """Text that plotly shows as it is, without reading tags, `%{…}` or `$…$` in it."""
-    return html.escape(str(text), quote=False).replace("%", "&#37;").replace("$", "&#36;")
+    return _escaped(str(text))
+
+
+@lru_cache(maxsize=4096)  # a deep model's labels come up in every panel
+def _escaped(text: str) -> str:
+    return html.escape(text, quote=False).replace("%", "&#37;").replace("$", "&#36;")
 
 
 def titled(text: str) -> dict[str, Any]:
-    return {"title": {"text": text}}
+    return {"title": {"text": text, "font": {"size": 12}, "standoff": 8}}
 
 
 def heading(text: str) -> str:
@@ -82,7 +104,7 @@ def panel_title(name: str, part: xr.Dataset, note: str = "", room: int = 90) -> 
     """Whose panel it is, in at most about `room` characters, and below that its step and a note that is safe."""
     name = name if len(name) <= room else f"{name[: room // 3]}…{name[room // 3 - room + 1 :]}"
     below = " · ".join(filter(None, (at_step(part).removeprefix(" · "), note.removeprefix(" · "))))
-    return f"<b>{literal(name)}</b> <br><span style='font-size:11px'>{below or ' '}</span>"
+    return f"<b>{literal(name)}</b> <br><span style='font-size:11px'>{below or '&nbsp;'}</span>"
 
 
 def scale_axis(log: bool, values: np.ndarray) -> dict[str, Any]:

@@ -4,13 +4,14 @@ import math
 
 import numpy as np
 import plotly.graph_objects as go
+import xarray as xr
 
 from attnres_lens.analysis.evaluation import LIMIT, each_over
 from attnres_lens.analysis.selection import Data
 from attnres_lens.errors import InputError
 from attnres_lens.plot import scales, theme
 from attnres_lens.plot.grid import Grid
-from attnres_lens.plot.heatmaps import RUNS_ACROSS
+from attnres_lens.plot.heatmaps import columns_for
 
 PANEL_HEIGHT = 260
 
@@ -31,7 +32,7 @@ def depth_by_step(data: Data, name: str, *, log: bool = False, limit: int | None
     else:
         signed = scales.is_signed(values)
         scale = scales.logarithmic(values) if log and not signed else scales.linear(values, 0.0, signed)
-    across = 2 if len(parts) == 4 else min(len(parts), RUNS_ACROSS)
+    across = columns_for(len(parts))
     grid = Grid([across] * math.ceil(len(parts) / across), PANEL_HEIGHT, gap=0.075)
     chosen = "".join(f" · {dim} {theme.literal(label)}" for dim, label in labels.items() if dim != "stat")
     for panel, (key, part) in enumerate(parts.items()):
@@ -47,10 +48,7 @@ def depth_by_step(data: Data, name: str, *, log: bool = False, limit: int | None
         }
         grid.add(panel, cells | scale.cells(part[name].values.T))
         xaxis = theme.titled("step") | {"showgrid": False}
-        grid.frame(
-            panel,
-            f"<b>{theme.literal(key)}</b>{chosen}{theme.of_heads(part[name])}",
-            xaxis,
-            scales.labelled(depth, True),
-        )
+        yaxis = scales.labelled(depth, True) | (theme.titled(str(depth.name)) if grid.is_leftmost(panel) else {})
+        title = theme.panel_title(key, xr.Dataset(), chosen + theme.of_heads(part[name]), room=90 // across)
+        grid.frame(panel, title, xaxis, yaxis)
     return grid.figure(coloraxis=scale.axis(theme.axis_name(name, sample), PANEL_HEIGHT))

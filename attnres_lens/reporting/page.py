@@ -9,19 +9,17 @@ from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
 
 from attnres_lens import analysis, plot
 from attnres_lens.analysis import effects
-from attnres_lens.analysis.selection import Data, Run, attributes, by_name
+from attnres_lens.analysis.selection import Data, Run, by_name
 from attnres_lens.errors import InputError, LensWarning
-from attnres_lens.reporting import files
+from attnres_lens.reporting import files, overview
 
 #: Heatmaps show one seed of each model, and no more models than this.
 MAX_HEATMAPS = 9
-MAX_SETTINGS = 6
 OF_WEIGHTS = ("locality", "embedding_weight", "far_skips", "look_back", "effective_blocks", "token_dependence")
 
 
@@ -45,8 +43,7 @@ def _page(runs: Mapping[str, Run], step: int | None) -> Iterator[str]:
     if not records:
         raise InputError("There is no record to report yet.")
     groups = analysis.group_seeds(runs)
-    leading = plot.run_colors(it[0] for it in groups.values())
-    colors = {name: leading[members[0]] for members in groups.values() for name in members}
+    colors = plot.seed_colors(groups)
     has_alpha = any("alpha" in it for it in records.values())
     card = analysis.scorecard(runs, step) if has_alpha else None
     with warnings.catch_warnings():
@@ -56,43 +53,14 @@ def _page(runs: Mapping[str, Run], step: int | None) -> Iterator[str]:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     yield from environment.from_string(template).generate(
         title=", ".join(list(groups)[:4]) + (f" and {len(groups) - 4} more" if len(groups) > 4 else ""),
-        runs=_overview(runs, records),
+        runs=list(overview.table({name: overview.describe(it, step) for name, it in runs.items()}, runs).values()),
         colors=colors,
         caveats=analysis.caveats(runs),
         findings=analysis.findings(runs, step).to_dataframe().to_dict("records"),
-        card=None if card is None else _cells(card),
+        card=None if card is None else overview.claims(card),
         figures=figures,
         plotly=get_plotlyjs(),
     )
-
-
-def _overview(runs: Mapping[str, Run], records: Mapping[str, xr.Dataset]) -> list[dict[str, str]]:
-    settings = {name: analysis.settings(run) for name, run in runs.items()}
-    stated = [it for it in settings.values() if it]
-    keys = dict.fromkeys(key for it in stated for key in it if not key.startswith("model."))
-    differing = [key for key in keys if len({repr(it[key]) for it in stated if key in it}) > 1][:MAX_SETTINGS]
-    rows = []
-    for name, run in runs.items():
-        model, record = attributes(run).get("model", {}), records.get(name)
-        row = {
-            "run": name,
-            "model": model.get("name") or model.get("class") or "",
-            "parameters": f"{model['n_parameters']:,}" if "n_parameters" in model else "",
-            "sublayers": "" if record is None else str(record.sizes["source"] - 1),
-            "step": "no record" if record is None else f"{int(record['step']):,}" if "step" in record.coords else "",
-            "loss of the record": "" if record is None or np.isnan(loss := float(record["loss"])) else f"{loss:.4f}",
-            "state": attributes(run).get("state", ""),
-        }
-        rows.append(row | {key: str(settings[name].get(key, "")) for key in differing if key not in row})
-    return [{key: it for key, it in row.items() if any(other[key] for other in rows)} for row in rows]
-
-
-def _cells(card: xr.Dataset) -> dict[str, Any]:
-    table = card.to_dataframe().reset_index()
-    return {
-        "models": table.drop_duplicates("model").to_dict("records"),
-        "claims": [rows.to_dict("records") for _, rows in table.groupby("claim", sort=False)],
-    }
 
 
 def _sections(

@@ -2,7 +2,7 @@
 
 import csv
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import pandas as pd
@@ -10,6 +10,7 @@ import xarray as xr
 
 from attnres_lens.analysis import effects, evaluation
 from attnres_lens.analysis.catalog import QUANTITIES
+from attnres_lens.analysis.regrouping import By
 from attnres_lens.analysis.selection import Data, Run, by_name, group, load, record_at, with_labels
 from attnres_lens.errors import InputError
 from attnres_lens.reporting import files
@@ -17,6 +18,8 @@ from attnres_lens.schema import ABLATION_PREFIX
 
 #: Coordinates that are part of an answer. The others only describe a dimension's labels.
 KEPT = ("run", "step", "tokens_seen", "uniform", "baseline", "rule", "reader_label", "source_label")
+#: Where one label of these was chosen, the table says which.
+CHOSEN = ("reader", "source", "block", "stat")
 ABOUT_TOKENS = ("token_sequence", "token_position", "token_text")
 ROWS_AT_ONCE = 200_000
 
@@ -39,6 +42,26 @@ def to_csv(*results: Result | Mapping[str, Result]) -> str:
             table = it.to_dataset(name=it.name or "value") if isinstance(it, xr.DataArray) else it
             frames.append(_frame(table if key is None else table.assign_coords(run=key)))
     return _text(pd.concat(frames), header=True)
+
+
+def at_step(data: Data, names: Iterable[str], step: int | None, by: By | None = None, losses: bool = False) -> str:
+    """The numbers behind a figure of one step, with each run's own labels; with `losses`, its loss curves too."""
+    return to_csv(*(evaluation.each_at(data, it, step, by) for it in names), *(_losses(data) if losses else ()))
+
+
+def over_steps(data: Data, names: Iterable[str], labels: Mapping[str, str], limit: int = evaluation.LIMIT) -> str:
+    """The numbers behind a figure over training, before any mean over depth or seeds."""
+    return to_csv(*(evaluation.each_over(data, it, limit, None, labels) for it in names))
+
+
+def of_losses(data: Data) -> str:
+    """Every point of the loss curves, which their figure thins."""
+    return to_csv(*_losses(data))
+
+
+def _losses(data: Data) -> Iterator[Mapping[str, xr.Dataset]]:
+    for key, run in by_name(data).items():
+        yield from ({key: it.assign(kind_of_loss=label)} for label, it in evaluation.losses(run).items())
 
 
 def export(data: Data, name: str, path: str | os.PathLike[str], step: int | None = None) -> Path:
@@ -79,6 +102,7 @@ def _parts(run: Run, stored: xr.Dataset, name: str, step: int | None) -> Iterato
 def _frame(table: xr.Dataset) -> pd.DataFrame:
     dims = list(dict.fromkeys(dim for it in sorted(table.data_vars.values(), key=lambda v: -v.ndim) for dim in it.dims))
     kept = [key for key, it in table.coords.items() if key in dims or (key in KEPT and set(it.dims) <= set(dims))]
+    kept += [it for it in CHOSEN if it in table.coords and not table[it].dims]
     table = table.drop_vars(set(table.coords) - set(kept))
     frame = table.to_dataframe(dims).reset_index() if dims else table.expand_dims("row").to_dataframe()
     first = [it for it in ("run", "step") if it in frame]
