@@ -1,58 +1,117 @@
-"""The sidebar: which runs, which step, which statistic."""
+"""What all pages share: which runs, in which colours, and at which step."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
+import address
+import markup
 import streamlit as st
 import xarray as xr
+from folder import Folder
 
 from attnres_lens import analysis, plot
-from attnres_lens.schema import STATS, Stat
 
-SHOWN_AT_FIRST = 6
+#: Until the user chooses, the newest models are shown, each with all its seeds, as far as these allow.
+MODELS_AT_FIRST, RUNS_AT_FIRST = 6, 12
+FRAMES, FRAME_SECONDS = 40, 0.6
+
+Runs = dict[str, xr.DataTree]
 
 
 @dataclass(frozen=True)
 class View:
-    runs: dict[str, xr.DataTree]
+    folder: Folder
+    names: list[str]
     colors: dict[str, str]
-    step: int | None
-    stat: Stat
-    log: bool
+    seeds: bool
+
+    @cached_property
+    def runs(self) -> Runs:
+        return self.folder.open(self.names, labelled=True)
+
+    @property
+    def look(self) -> dict[str, Any]:
+        return {"seeds": self.seeds, "colors": self.colors}
+
+    @cached_property
+    def leading(self) -> Runs:
+        """For figures that cannot draw a band: while seeds are grouped, the first of each model."""
+        if not self.seeds or not self.runs:
+            return self.runs
+        return {names[0]: self.runs[names[0]] for names in analysis.group_seeds(self.runs).values()}
 
 
-def choose(runs: dict[str, xr.DataTree]) -> View:
+def over_training(runs: Runs) -> Runs:
+    """Without single looks at a model, which have no place on an axis of steps, unless there is nothing else."""
+    looks = [name for name, it in analysis.records(runs).items() if "step" not in it.coords] if runs else []
+    return {name: run for name, run in runs.items() if name not in looks} or runs
+
+
+def choose(folder: Folder) -> View:
+    # A run that is deleted keeps its place, so that the others keep their colours.
+    seen = st.session_state.setdefault(f"seen in {folder.path}", {})
+    seen |= folder.covers
+    groups = analysis.group_seeds(seen)
+    colors = plot.seed_colors(groups)
+    newest: list[str] = []
+    models = [found for names in groups.values() if (found := [it for it in names if it in folder.covers])]
+    for names in reversed(models[-MODELS_AT_FIRST:]):
+        if newest and len(newest) + len(names) > RUNS_AT_FIRST:
+            break
+        newest = names[:RUNS_AT_FIRST] + newest
     with st.sidebar:
-        chosen = {name: runs[name] for name in _choose_runs(runs)}
-        step = _choose_step(analysis.steps(chosen) if chosen else [])
-        about = "Of magnitudes and gradients, over tokens. *first* is each sequence's first token, often an outlier."
-        stat = st.selectbox("Statistic", STATS, index=STATS.index("median"), help=about)
-        log = st.toggle("Log scale", value=True)
-    return View(chosen, plot.run_colors(st.session_state["seen"]), step, stat, log)
+        chosen = address.several("Runs", "run", list(folder.covers), newest, wrap=True)
+        markup.color_chips([colors[it] for it in chosen])
+        about = "Runs that differ only in their seed become a mean and a band. Heatmaps show the first seed."
+        seeds = address.switch("Group seeds", "seeds", about)
+    return View(folder, chosen, colors, seeds)
 
 
-def _choose_runs(runs: dict[str, xr.DataTree]) -> list[str]:
-    """A run that appears is shown, while there is room. Runs keep the order, and so the colour, of their arrival."""
-    state = st.session_state
-    seen = state.setdefault("seen", [])
-    new = sorted(runs.keys() - set(seen), key=lambda name: (runs[name].attrs.get("created", ""), name))
-    seen += new
-    kept = [name for name in state.get("runs", []) if name in runs]
-    chosen = kept + new[: max(0, SHOWN_AT_FIRST - len(kept))]
-    if chosen != state.get("runs"):
-        state["runs"] = chosen
-    return st.multiselect("Runs", [name for name in seen if name in runs], key="runs", wrap=True)
-
-
-def _choose_step(steps: list[int]) -> int | None:
-    """At its right end, the slider follows the training."""
-    state = st.session_state
+def choose_step(runs: Runs) -> int | None:
+    """A slider with playback. At its right end, it follows the training."""
+    steps, state = analysis.steps(runs) if runs else [], st.session_state
     if len(steps) < 2:
         return None
+    frame = state.get("frame")
+    asked = address.number("step") if frame is None else frame
+    step = steps[-1] if asked is None else max((it for it in steps if it <= asked), default=steps[0])
 
-    def hold() -> None:
-        state["held"] = None if state["step"] == steps[-1] else state["step"]
+    def stop_at(step: int) -> int | None:
+        state["frame"] = None
+        return None if step == steps[-1] else step
 
-    held = state.get("held")
-    state["step"] = steps[-1] if held is None else min(steps, key=lambda it: abs(it - held))
-    about = "Each run shows its latest record up to this step. At the right end, the slider follows the training."
-    return st.select_slider("Step", steps, key="step", on_change=hold, help=about)
+    def play_or_pause() -> None:
+        if frame is None:
+            state["frame"] = steps[0] if step == steps[-1] else step
+        else:
+            address.write(step=stop_at(step))
+
+    with st.container(horizontal=True, vertical_alignment="center", key="timeline", gap="medium", wrap=False):
+        label, icon = ("Play", ":material/play_arrow:") if frame is None else ("Pause", ":material/pause:")
+        st.button(label, icon=icon, on_click=play_or_pause, key="play", width=100)
+        look: dict[str, Any] = {"format_func": "step {:,}".format, "label_visibility": "collapsed"}
+        st.select_slider("Step", steps, **look, **address.bound("step", step, stop_at))
+    if frame is not None:
+        with st.container(key="hidden-player"):
+            _advance(steps, steps.index(step), object())
+    return step
+
+
+@st.fragment(run_every=FRAME_SECONDS)
+def _advance(steps: list[int], place: int, drawing: object) -> None:
+    """Only on its own timer, so that each frame is drawn whole."""
+    state = st.session_state
+    if state.get("drawing") is not drawing:
+        state["drawing"] = drawing
+    elif state.get("frame") is not None:
+        place += math.ceil(len(steps) / FRAMES)
+        state["frame"] = steps[place] if place < len(steps) - 1 else None
+        if state["frame"] is None:
+            address.write(step=None)
+        st.rerun()
+
+
+def toolbar() -> Any:
+    return st.container(horizontal=True, vertical_alignment="bottom", gap="medium")

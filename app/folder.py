@@ -1,35 +1,52 @@
-"""The runs in a folder, opened again only when they change."""
+"""The runs in a folder: opened only when they are needed, and again only when they change."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import streamlit as st
 import xarray as xr
 
 from attnres_lens import store
+from attnres_lens.analysis.selection import with_all_labels
+from attnres_lens.store.root import read_root
 
 POLL_SECONDS = 6  # each refresh takes a second or two of a core that the training may need
+OPEN_RUNS = 128
 
-Stamps = dict[str, tuple[Path, tuple[int, int] | None]]
+Stamp = tuple[int, int] | None
+Stamps = dict[str, tuple[Path, Stamp]]
 
 
 @dataclass(frozen=True)
 class Folder:
     path: Path
     stamps: Stamps
-    runs: dict[str, xr.DataTree]
-    problems: list[str]
+    covers: dict[str, xr.DataTree]
+    """Each run's attributes without its arrays, the oldest run first."""
+    problems: dict[str, str] = field(default_factory=dict)
+
+    def open(self, names: Iterable[str], labelled: bool = False) -> dict[str, xr.DataTree]:
+        """Those that cannot be opened join `problems`. `labelled` reads the labels once, and not in every figure."""
+        runs = {}
+        for name in names:
+            path, stamp = self.stamps[name]
+            try:
+                runs[name] = (_labelled if labelled else _open)(str(path), stamp)
+            except OSError as error:
+                self.problems[name] = str(error)
+        return runs
 
 
 def read_folder(path: Path) -> Folder:
-    stamps = _stamps(path)
-    runs, problems = {}, []
+    stamps, covers, problems = _stamps(path), {}, {}
     for name, (run, stamp) in stamps.items():
         try:
-            runs[name] = _open(str(run), stamp)
+            covers[name] = _cover(str(run), stamp)
         except OSError as error:
-            problems.append(str(error))
-    return Folder(path, stamps, runs, problems)
+            problems[name] = str(error)
+    order = sorted(covers, key=lambda it: (str(covers[it].attrs.get("created", "")), it))
+    return Folder(path, stamps, {it: covers[it] for it in order}, problems)
 
 
 @st.fragment(run_every=POLL_SECONDS)
@@ -46,6 +63,19 @@ def _stamps(path: Path) -> Stamps:
     return {name: (run, store.last_commit(run)) for name, run in runs.items()}
 
 
-@st.cache_resource(max_entries=200, show_spinner=False)
-def _open(path: str, stamp: tuple[int, int] | None) -> xr.DataTree:
-    return store.open_run(path)
+@st.cache_resource(max_entries=2000, show_spinner=False)
+def _cover(path: str, stamp: Stamp) -> xr.DataTree:
+    attrs, _ = read_root(Path(path))
+    return xr.DataTree(xr.Dataset(attrs={key: it for key, it in attrs.items() if key != "wiring"}))
+
+
+@st.cache_resource(max_entries=OPEN_RUNS, show_spinner=False)
+def _open(path: str, stamp: Stamp) -> xr.DataTree:
+    run = store.open_run(path)
+    run.encoding["stamp"] = stamp
+    return run
+
+
+@st.cache_resource(max_entries=OPEN_RUNS, show_spinner=False)
+def _labelled(path: str, stamp: Stamp) -> xr.DataTree:
+    return with_all_labels(_open(path, stamp))

@@ -82,7 +82,8 @@ def block_numbers(record: xr.Dataset) -> np.ndarray:
 def only(values: xr.DataArray, where: xr.DataArray, other: float = np.nan) -> xr.DataArray:
     """`values.where` for bare arrays, in a fraction of its time."""
     dims = list(dict.fromkeys([*values.dims, *where.dims]))
-    return xr.DataArray(np.where(*(it.variable.set_dims(dims).data for it in (where, values)), other), dims=dims)
+    kept, known = (it.variable.set_dims(dims).data for it in (where, values))
+    return xr.DataArray(np.where(kept, known, other), dims=dims)
 
 
 def total(values: xr.DataArray, where: xr.DataArray, dim: str = "source") -> xr.DataArray:

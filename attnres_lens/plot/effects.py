@@ -65,7 +65,7 @@ def ablation(
     for panel, (key, result) in enumerate(results.items()):
         labels = result[result["loss_change"].dims[0]]
         grid.add(panel, _exact(key, result, axis, colors[key]) | {"x": scales.names(labels)})
-        xaxis = scales.labelled(labels, False) | theme.titled(_edit(result))
+        xaxis = scales.labelled(labels, False, ticks=34 // min(3, len(results))) | theme.titled(_edit(result))
         _frame(grid, panel, key, result, xaxis, axis)
     return grid.figure()
 
@@ -94,18 +94,23 @@ def weight_against_effect(
         span = [low - 0.06 * (high - low), high + 0.06 * (high - low)]
         _frame(grid, panel, key, result, {"range": span} | theme.titled(f"mean weight of the {result.by}"), axis)
         spots = np.c_[(x - low) / (high - low), axis.place(change) / np.ptp(axis.spec["range"])]
-        for at in _apart(spots, np.argsort(-abs(np.nan_to_num(change)))[: is_run.sum()]):
+        width = 0.07 * min(3, len(results)) * result["loss_change"].ndim
+        for at in _apart(spots, np.argsort(-abs(np.nan_to_num(change)))[: is_run.sum()], width):
             side = {"xanchor": "right", "xshift": -6} if spots[at, 0] > 0.6 else {"xanchor": "left", "xshift": 6}
             refs = dict(zip(("xref", "yref"), grid.refs(panel), strict=True))
             grid.note(panel, names[at], x=x[at], y=axis.place(change)[at], font={"size": 11}, **refs, **side)
     return grid.figure()
 
 
-def _apart(spots: np.ndarray, order: np.ndarray) -> list[int]:
-    """The first few whose labels do not collide."""
+def _apart(spots: np.ndarray, order: np.ndarray, width: float) -> list[int]:
+    """The first few whose labels, of this `width`, cover no other point or label."""
     chosen: list[int] = []
     for at in order[: 3 * NAMED_POINTS]:
-        if np.isfinite(spots[at]).all() and not any((abs(spots[at] - spots[it]) < (0.6, 0.08)).all() for it in chosen):
+        across, down = (spots - spots[at]).T
+        ahead = -across if spots[at, 0] > 0.6 else across
+        is_covered = (abs(down) < 0.04) & (ahead > 0) & (ahead < width)
+        is_near = (abs(down[chosen]) < 0.07) & (abs(across[chosen]) < 2 * width)
+        if np.isfinite(spots[at]).all() and not is_covered.any() and not is_near.any():
             chosen.append(at)
     return chosen[:NAMED_POINTS]
 
@@ -163,7 +168,7 @@ def _edges(results: Mapping[str, xr.Dataset]) -> go.Figure:
     for panel, (key, result) in enumerate(results.items()):
         readers, columns = (result[dim] for dim in result["estimate"].dims)
         x, y = np.array(scales.names(columns)), np.array(scales.names(readers))
-        cells = {"type": "heatmap", "x": x, "y": y, "z": result["estimate"].values, "coloraxis": "coloraxis"}
+        cells: Spec = {"type": "heatmap", "x": x, "y": y, "z": result["estimate"].values, "coloraxis": "coloraxis"}
         cells |= {"xgap": int(len(x) <= 40), "ygap": int(len(x) <= 40), "hoverongaps": False}
         grid.add(panel, cells | {"name": theme.literal(key), "hovertemplate": "%{y} ← %{x}: about %{z:+.3g}"})
         rows, across = np.nonzero(is_run := np.isfinite(result["loss_change"].values))

@@ -88,7 +88,7 @@ class Grid:
         whole = {
             "template": theme.TEMPLATE,
             "height": self.height + above + 8 + legend_height + bottom,
-            "margin": {"l": 10, "r": 10, "t": above + 8 + legend_height, "b": bottom, "pad": 0},
+            "margin": {"l": 10, "r": 10, "t": above + 8 + legend_height, "b": bottom, "pad": 3},
             "showlegend": bool(self._listed),
             "legend": legend,
         }

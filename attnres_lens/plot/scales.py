@@ -21,6 +21,8 @@ class Scale:
     is_diverging: bool = False
     is_log: bool = False
     """Then `low` and `high` are logarithms, to base 10."""
+    is_span: bool = False
+    """Then it need not start at 0."""
     ticks: dict[float, str] = field(default_factory=dict)
 
     def cells(self, values: np.ndarray) -> Spec:
@@ -38,7 +40,7 @@ class Scale:
         bar |= {"lenmode": "pixels", "len": height, "y": 1, "yanchor": "top"}
         if self.ticks:
             bar |= {"tickvals": list(self.ticks), "ticktext": list(self.ticks.values())}
-        even = theme.DIVERGING if self.is_diverging else theme.EVEN if self.is_log else ()
+        even = theme.DIVERGING if self.is_diverging else theme.EVEN if self.is_log or self.is_span else ()
         stops = [(place / (len(even) - 1), it) for place, it in enumerate(even)] or list(theme.SEQUENTIAL)
         return {"colorscale": stops, "cmin": self.low, "cmax": self.high, "colorbar": bar}
 
@@ -52,6 +54,15 @@ def linear(values: np.ndarray, least: float, signed: bool) -> Scale:
     peak = float(abs(values[np.isfinite(values)]).max(initial=0))
     peak = least if peak < 1.05 * least else peak
     return Scale(-peak if signed else 0.0, peak or 1.0, signed)
+
+
+def span(values: np.ndarray, least: float) -> Scale:
+    """From the least value to the greatest, and at least `least` wide. Signed values keep 0 in the middle."""
+    known = values[np.isfinite(values)]
+    if not known.size or is_signed(values):
+        return linear(values, least, bool(known.size))
+    low = max(0.0, min(float(known.min()), float(known.min() + known.max() - least) / 2))
+    return Scale(low, max(float(known.max()), low + least), is_span=True)
 
 
 def ratio(values: np.ndarray) -> Scale:

@@ -32,10 +32,11 @@ def text(
     values = found["value"].values.astype(float)
     words = [it if len(it) <= LONGEST else f"{it[: LONGEST - 1]}…" for it in found["label"].values.tolist()]
     starts, widths, lines, gaps = _typeset(words, found["token_sequence"].values, found["token_position"].values)
-    scale = scales.linear(values, 0.1, scales.is_signed(values))
+    scale = scales.span(values, 0.1)
     height = LINE_HEIGHT * max(4, int(lines.max(initial=0)) + 1)
     grid, known = Grid([1], height), np.isfinite(values)
-    is_dark = abs(np.nan_to_num(values)) > (0.7 if scale.is_diverging else 0.42) * scale.high
+    shade = (np.nan_to_num(values) - scale.low) / (scale.high - scale.low)
+    is_dark = abs(shade - 0.5) > 0.35 if scale.is_diverging else shade > 0.6
     for where, fill in ((known, {"color": values[known], "coloraxis": "coloraxis"}), (~known, {"color": theme.GRID})):
         (places,) = np.nonzero(where)
         bars = {"type": "bar", "orientation": "h", "base": starts[where], "x": widths[where] - 0.12, "y": lines[where]}

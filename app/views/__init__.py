@@ -1,0 +1,1 @@
+"""A file for each page, with a function `show(view)`."""

@@ -1,0 +1,54 @@
+"""Studies: the tables and fits of the sweeps in the folder."""
+
+from functools import partial
+
+import address
+import markup
+import plotly.graph_objects as go
+import streamlit as st
+from cards import attempt, card, chart, remembered
+from controls import Runs, View
+
+from attnres_lens import studies
+from attnres_lens.reporting import tables
+
+NO_STUDY = """attnres-lens sweep schemes     # or block-size, scaling, depth-width, or a STUDY.toml of your own"""
+FIGURES = {
+    "arm": (
+        "Loss by arm",
+        "Each arm's held-out loss, and its change from the baseline. A bar clear of 0 is a real gap.",
+    ),
+    "compute": ("Scaling", "A power law through each arm's mean losses. A lower line gets more from the same compute."),
+    "aspect": ("Depth against width", "Held-out loss by the model's shape. Left is deep and narrow."),
+}
+COLUMNS = "Held-out loss in nats per token, and its change from the first arm, seed by seed, with 95% intervals."
+
+
+def show(view: View) -> None:
+    found = studies.find(view.folder.covers)
+    if not found:
+        with card("study", "Studies", "There is no study in this folder. This line trains one, with its seeds."):
+            st.code(NO_STUDY, language="bash")
+        return
+    name = address.select("Study", "study", list(found), width=320)
+    runs = view.folder.open(found[name])
+    table, lost = attempt(partial(studies.table, runs))
+    if table is None:
+        return
+    runs = {key: run for key, run in runs.items() if key not in lost}
+    for caveat in table.attrs["caveats"]:
+        markup.note(caveat, "warning")
+    with card("study", *FIGURES[table.attrs["against"]]):
+        chart("study-figure", partial(_figure, runs), partial(_data, runs))
+    with card("results", "Results", COLUMNS):
+        for frame in reversed(studies.frames(table)):
+            markup.table("results", list(frame), frame.to_numpy().tolist())
+        markup.note(str(table.attrs["text"]), lead="Trained on")
+
+
+def _figure(runs: Runs) -> go.Figure:
+    return studies.figure(remembered(partial(studies.table, runs)))
+
+
+def _data(runs: Runs) -> str:
+    return tables.to_csv(studies.table(runs))
