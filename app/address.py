@@ -44,8 +44,10 @@ def write(**values: object) -> None:
 def bound(name: str, value: object, spell: Callable[[Any], object]) -> dict[str, Any]:
     """The arguments by which a widget shows `value`, and writes a new one to the URL as `spell` gives it."""
     state = st.session_state
-    if state.get(name) != value or name not in state:
-        state[name] = value
+    # On another page the same key is a new widget, which has to be told its value.
+    told = state.setdefault("told", {})
+    if name not in state or state[name] != value or told.get(name) != state["page"]:
+        state[name], told[name] = value, state["page"]
     return {"key": name, "on_change": lambda: write(**{name: spell(state[name])})}
 
 

@@ -29,7 +29,7 @@ NAME = "=1+1 ![x](y) <b>$z$ %{y}"
 IDS = torch.tensor([list(b"<b>$x$"), list(b"%{y}=1")])
 STEPS = (0, 10, 20)
 LOSSES = {("standard", 0): 2.0, ("standard", 1): 2.2, ("block", 0): 1.9, ("block", 1): 2.0}
-expect.set_options(timeout=45_000)
+expect.set_options(timeout=30_000)
 
 
 def model_at(step):

@@ -16,7 +16,7 @@ NO_STUDY = """attnres-lens sweep schemes     # or block-size, scaling, depth-wid
 FIGURES = {
     "arm": (
         "Loss by arm",
-        "Each arm's held-out loss, and its change from the baseline. A bar clear of 0 is a real gap.",
+        "Each arm's held-out loss, and its change from the baseline. A bar across 0 cannot tell.",
     ),
     "compute": ("Scaling", "A power law through each arm's mean losses. A lower line gets more from the same compute."),
     "aspect": ("Depth against width", "Held-out loss by the model's shape. Left is deep and narrow."),

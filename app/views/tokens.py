@@ -94,7 +94,7 @@ def _ablations(view: View, step: int | None) -> None:
             st.code(NO_ABLATIONS, language="python")
         return
     with toolbar():
-        kind = address.select("Ablation", "ablation", kinds)
+        kind = address.select("Ablation", "ablation", kinds, width=200)
         log = address.segments("Scale", "scale", {"log": "Log", "linear": "Linear"}) == "log"
     having = {name: run for name, run in view.runs.items() if kind in effects.kinds(run)}
     if view.seeds:

@@ -34,7 +34,7 @@ class Axis:
         # Never so narrow that rounding could look like an effect.
         least = max(1e-3, *(10 * _floor(it) for it in results.values()))
         known = np.r_[0, least, values[np.isfinite(values)]]
-        power = math.ceil(math.log10(abs(known).max()))
+        power = round(math.log10(abs(known).max()))
         axis = cls(10.0 ** (power - 3) if log else None, {"zeroline": True, "zerolinecolor": theme.MUTED})
         low, high = axis.place(np.array([known.min(), known.max()]))
         axis.spec.update(range=[low - 0.06 * (high - low), high + 0.12 * (high - low)], zerolinewidth=1)
@@ -65,7 +65,7 @@ def ablation(
     for panel, (key, result) in enumerate(results.items()):
         labels = result[result["loss_change"].dims[0]]
         grid.add(panel, _exact(key, result, axis, colors[key]) | {"x": scales.names(labels)})
-        xaxis = scales.labelled(labels, False, ticks=34 // min(3, len(results))) | theme.titled(_edit(result))
+        xaxis = scales.labelled(labels, False, ticks=36 // in_rows(len(results))[0]) | theme.titled(_edit(result))
         _frame(grid, panel, key, result, xaxis, axis)
     return grid.figure()
 

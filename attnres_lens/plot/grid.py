@@ -80,15 +80,22 @@ class Grid:
         if name not in self._listed:
             self.add(0, style | {"name": name, "x": [None], "y": [None], "legendrank": 2000})
 
-    def figure(self, bottom: int = 62, **layout: Any) -> go.Figure:
+    def figure(self, bottom: int = 62, left: int = 72, **layout: Any) -> go.Figure:
         # Plotly grows the top margin for a legend above the panels, so one of any length fits.
         above = max(8, self._title_height)
         legend = {"orientation": "h", "x": 0, "y": 1 + above / self.height, "yanchor": "bottom", "traceorder": "normal"}
         legend_height = 22 * (1 + sum(len(it) + 10 for it in self._listed) // 150) if self._listed else 0
+        # Margins that are wide enough from the start spare plotly a second drawing.
         whole = {
             "template": theme.TEMPLATE,
             "height": self.height + above + 8 + legend_height + bottom,
-            "margin": {"l": 10, "r": 10, "t": above + 8 + legend_height, "b": bottom, "pad": 3},
+            "margin": {
+                "l": left,
+                "r": 96 if "coloraxis" in layout else 10,
+                "t": above + 8 + legend_height,
+                "b": bottom,
+                "pad": 3,
+            },
             "showlegend": bool(self._listed),
             "legend": legend,
         }

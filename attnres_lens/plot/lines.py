@@ -33,7 +33,7 @@ class Line:
         if "low" in self.values:
             for trace in band(x, self.values["low"].values, self.values["high"].values, self.color, self.label):
                 grid.add(panel, trace)
-        line = {"color": self.color, "width": 2} | style.get("line", {})
+        line = {"color": self.color, "width": 2 if len(x) <= 70 else 1} | style.get("line", {})
         shared = {"x": x, "name": self.label, "legendgroup": self.label}
         grid.add(panel, shared | {"y": self.values["mean"].values} | style | {"line": line})
         if "uniform" in self.values:

@@ -65,7 +65,7 @@ def text(
     hidden = {"visible": False, "fixedrange": True}
     axes = hidden | {"range": [-0.2, COLUMNS + 0.2]}, hidden | {"range": [height / LINE_HEIGHT - 0.5, -0.5]}
     grid.frame(0, theme.panel_title(key, found, about), *axes)
-    return grid.figure(bottom=8, barmode="overlay", coloraxis=scale.axis(theme.literal(name), min(height, 240)))
+    return grid.figure(bottom=8, left=4, barmode="overlay", coloraxis=scale.axis(theme.literal(name), min(height, 240)))
 
 
 def _typeset(words: list[str], sequences: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, ...]:
