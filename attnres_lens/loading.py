@@ -155,15 +155,21 @@ def _restore_retrofit(model: nn.Module, name: str, block_size: int, revision: st
     from attnres_lens.retrofitting.handle import retrofit
 
     fetch = partial(cached_file, name, revision=revision, _raise_exceptions_for_missing_entries=False)
-    handle, files = retrofit(model, block_size), {"model.safetensors"}
+    files = {"model.safetensors"}
     if index := fetch("model.safetensors.index.json"):
         files = {file for key, file in json.loads(read_text(Path(index)))["weight_map"].items() if RETROFIT in key}
     stored: dict[str, torch.Tensor] = {}
+    for path in filter(None, map(fetch, files)):
+        with safe_open(path, "pt") as weights:
+            stored |= {it: weights.get_tensor(it) for it in list(weights.keys()) if f"{RETROFIT}." in it}
+    if not stored:
+        warnings.warn(
+            f"{name} was once retrofitted, but has no queries, so it is loaded plain.", LensWarning, stacklevel=4
+        )
+        return
+    owner = next(iter(stored)).partition(RETROFIT)[0].removesuffix(".")
     try:
-        for file in files:
-            with safe_open(fetch(file), "pt") as weights:
-                keys = [it for it in list(weights.keys()) if it.startswith(f"{RETROFIT}.")]
-                stored |= {it.removeprefix(f"{RETROFIT}."): weights.get_tensor(it) for it in keys}
-        handle.load_state_dict(stored)
-    except (SafetensorError, RuntimeError, TypeError) as error:
-        raise InputError(f"{name} was retrofitted, but its queries are missing or damaged.") from error
+        handle = retrofit(model.get_submodule(owner), block_size)
+        handle.load_state_dict({key.partition(f"{RETROFIT}.")[2]: it for key, it in stored.items()})
+    except (AttributeError, RuntimeError) as error:
+        raise InputError(f"{name} was retrofitted, but its queries do not fit the model.") from error

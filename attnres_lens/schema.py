@@ -24,6 +24,9 @@ ABLATION_PREFIX = "ablation-"
 #: With fewer channels than this left over after the sources, a fit has too few residuals to judge itself by.
 SPARE_CHANNELS = 16
 
+#: The most sources in a model, and the most values in tokens × readers × sources: while solving, and kept per token.
+MAX_SOURCES, MAX_SOLVED, MAX_KEPT = 2049, 2**29, 2**27
+
 #: A difference counts as real from this many standard errors.
 SIGNIFICANT = 4
 

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+import transformers
 import xarray as xr
 from oracles import BY_HAND, VARIANTS, assert_same_weights, gpt2, hooks_on, ours, tokens
 from scipy import stats
@@ -121,10 +122,10 @@ def test_edges_and_their_first_order_estimates(case, how):
 
 
 def test_only_the_strongest_or_the_listed_edges_are_run():
-    result = al.ablate(ours(), IDS, "edge", exact=3)
-    size = abs(result["estimate"])
-    assert int(result["loss_change"].count()) == 3
-    assert size.where(result["loss_change"].notnull()).min() > size.where(result["loss_change"].isnull()).max()
+    result = al.ablate(ours(), IDS, "edge", exact=2)
+    sizes = abs(result["estimate"]), al.capture(ours(), IDS)["contribution"]
+    assert int(result["loss_change"].count()) == 2
+    assert all(it.where(result["loss_change"].notnull()).max() == it.max() for it in sizes)
     listed = al.ablate(ours(), IDS, "edge", exact=[("final", "attn.1")])["loss_change"]
     assert int(listed.count()) == 1 and listed.sel(reader="final", source="attn.1").notnull()
     close(result["weight"], al.capture(ours(), IDS)["mixing"])
@@ -189,6 +190,8 @@ def test_padding_never_counts_and_one_sequence_has_no_interval():
     for by in ("source", "edge"):
         results = [al.ablate(model, it, by, how="mean", exact=3) for it in (padded, ids)]
         xr.testing.assert_allclose(*results)
+        labels = padded["input_ids"].masked_fill(padded["attention_mask"] == 0, -100)
+        xr.testing.assert_allclose(al.ablate(model, padded | {"labels": labels}, by, how="mean", exact=3), results[1])
         assert results[0]["loss_change_low"].isnull().all()
 
 
@@ -238,6 +241,8 @@ def test_results_are_stored_with_their_run_and_survive_a_resume(tmp_path):
         al.save_ablation(results["ablation-alpha"], path)
     with pytest.raises(al.InputError, match="another model"):
         al.save_ablation(al.ablate(gpt2(), IDS), path)
+    with pytest.raises(al.InputError, match="another model"):
+        al.save_ablation(al.ablate(ours("full"), IDS, "block"), path)
     with pytest.raises(al.InputError, match="no record at step 3"):
         al.save_ablation(results["ablation-alpha"], path, step=3)
     assert al.open_run(path)["ablation-alpha"]["step"].values.tolist() == [0, 5]
@@ -252,7 +257,7 @@ def test_results_are_stored_with_their_run_and_survive_a_resume(tmp_path):
         al.save_ablation(results["ablation-alpha"], tmp_path / "other.zarr")
 
 
-@pytest.mark.parametrize("name", ["block", "mhc", "gpt2", "gemma", "phi", "fused", "pos"])
+@pytest.mark.parametrize("name", ["block", "mhc", "gpt2", "gemma", "phi", "granite", "cohere", "fused", "pos"])
 def test_logit_shares_add_up_to_the_logit(name):
     if name in FAMILIES:
         model, ids = FAMILIES[name].make(random_gains=True)
@@ -279,3 +284,25 @@ def test_each_logit_share_is_the_sources_part_through_the_frozen_norm():
     parts = [((it - it.mean(-1, keepdim=True)) * scale * norm.weight.detach() * rows).sum(-1) for it in sources]
     close(record["token_logit_share"], torch.stack(parts, 1))
     close(record["token_logit_bias"], rows @ norm.bias.detach())
+
+
+def test_a_hidden_layer_before_the_vocabulary_is_not_taken_for_the_head():
+    sizes = {"hidden_size": 48, "ffn_dim": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 50}
+    model = transformers.OPTForCausalLM(transformers.OPTConfig(word_embed_proj_dim=64, **sizes))
+    assert "token_logit_share" not in al.capture(model, IDS, per_token=True)
+
+
+def test_readers_that_share_a_norm_are_renormalised_once():
+    model = FAMILIES["phi"].make()[0].double()
+    handle = al.retrofit(model, 2)
+    for parameter in handle.parameters():
+        torch.nn.init.normal_(parameter, std=0.4)
+    result = al.ablate(model, IDS, "block", how="renormalise")
+    for reader in handle.depth.readers:
+        reader.hook_alpha.register_forward_hook(lambda module, args, alpha: without(alpha, 1))
+    close(result["loss"] + result["loss_change"][1], losses(model(IDS).logits.detach()).mean())
+
+
+def test_uniform_weights_stay_inside_a_window():
+    model = al.models.Transformer(al.models.ModelConfig(residual="full", window=2, n_layers=3)).double()
+    close(al.ablate(model, IDS, "alpha")["loss_change"], [0, 0])

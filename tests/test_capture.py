@@ -238,3 +238,12 @@ def test_cuda_gives_the_record_of_the_cpu(make):
     model = make()
     expected = al.capture(model, tokens())
     assert_same_record(al.capture(model.cuda(), tokens()), expected, rtol=1e-3, atol=1e-5)
+
+
+def test_what_would_not_fit_is_refused_before_the_model_runs():
+    model = ours(n_layers=64, d_model=4)
+    model.register_forward_pre_hook(lambda *_: pytest.fail("the model ran"))
+    with pytest.raises(al.InputError, match="tokens=8065"):
+        al.capture(model, tokens(100, 100), per_token=True, tokens=10_000)
+    with pytest.raises(al.InputError, match="2,051 sources, and the limit is 2,049"):
+        al.capture(ours(n_layers=1025, d_model=4), tokens())

@@ -108,10 +108,24 @@ def test_a_gradient_that_a_hook_keeps_is_not_written_to():
     torch.testing.assert_close(kept, [it.grad for it in sources[1:]])
 
 
+def test_adding_to_the_state_keeps_the_gradients_right():
+    model = Stack(4, 1).double()
+
+    def function(shift):
+        def call(step, index, *state):
+            return step(index, *state[:2], state[2] + shift.sin() * (index == 2), *state[3:])
+
+        return model(tokens(1, 1), call)
+
+    assert torch.autograd.gradcheck(function, torch.randn(1, 1, 6, dtype=torch.float64, requires_grad=True))
+
+
 def test_a_reader_out_of_turn_is_refused():
     depth = DepthAttention(4, 2)
     with pytest.raises(al.InputError, match="at reader 0; got 1"):
         depth.read(depth.start(torch.ones(1, 4)), 1)
+    with pytest.raises(al.InputError, match="does not fit sublayer 1"):
+        depth.write(depth.start(torch.ones(1, 4)), torch.ones(1, 4), 1)
 
 
 def test_a_users_model_around_it_is_wired_and_passes_the_audit():

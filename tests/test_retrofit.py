@@ -194,3 +194,25 @@ def test_pretrained_models_keep_their_loss(pretrained, name):
         before = next_token_loss(model, ids)
         al.retrofit(model, block_size=4)
         assert float(next_token_loss(model, ids)) == pytest.approx(float(before), abs=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_queries_and_gains_train_in_a_half_precision_model(dtype):
+    model = gpt2().to(dtype).requires_grad_(False)
+    handle = al.retrofit(model, 2)
+    optimizer = torch.optim.AdamW(handle.parameters(), 1e-3)
+    for _ in range(4):
+        next_token_loss(model, tokens()).backward()
+        optimizer.step()
+    assert 1e-3 < (handle.depth.readers[-1].key_gain - 1).abs().max() < 1e-2
+
+
+def test_a_folder_that_lost_its_queries_loads_plain_and_a_retrofitted_body_loads_whole(tmp_path):
+    model = gpt2().eval()
+    plain = model(tokens()).logits
+    with_random_queries(model.transformer)
+    model.save_pretrained(tmp_path / "body")
+    torch.testing.assert_close(al.load_model(tmp_path / "body")(tokens()).logits, model(tokens()).logits)
+    type(model).from_pretrained(tmp_path / "body").save_pretrained(tmp_path / "dropped")
+    with pytest.warns(al.LensWarning, match="loaded plain"):
+        torch.testing.assert_close(al.load_model(tmp_path / "dropped")(tokens()).logits, plain)

@@ -179,15 +179,21 @@ def test_impossible_combinations_are_refused(settings, cause):
 
 def test_a_scheme_of_ones_own_is_measured_saved_and_loaded(tmp_path):
     class Halving(Scheme):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("factor", torch.tensor(0.1))
+            self.one = torch.ones(())
+
         def read(self, state, index):
             return state[0], state
 
         def write(self, state, output, index):
-            return [state[0] / 2 + output]
+            return [state[0] * self.factor + output * self.one]
 
     register_scheme("halving", lambda config: Halving())
     try:
         model = ours("halving")
+        model.scheme.factor.fill_(0.5)
         mixing = al.capture(al.load_model(save_checkpoint(model, tmp_path / "saved")), tokens())["mixing"]
     finally:
         RESIDUALS.remove("halving")

@@ -194,14 +194,17 @@ def default_loss(output: Any, batch: Batch) -> Tensor:
     return next_token_loss(output, batch)
 
 
+def logits_of(output: Any) -> Tensor | None:
+    return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", pick(output, ()))
+
+
 def next_token_loss(output: Any, batch: Batch, reduction: str = "mean") -> Tensor:
-    logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", pick(output, ()))
-    targets = batch.targets
+    logits, targets = logits_of(output), batch.targets
     fits = targets is not None and logits is not None and logits.shape[:-1] in (targets.shape, (targets.numel(),))
     if targets is None or logits is None or not fits or batch.largest_target >= logits.shape[-1]:
         raise InputError(
-            "Gradients need a loss, and this model gives no next-token logits as [batch, pos, vocab]. "
-            "Pass loss=lambda output, inputs: ..., or grads=False (--no-grads)."
+            "Gradients and ablations need a loss, and this model gives no next-token logits as [batch, pos, vocab]. "
+            "Pass loss=lambda output, inputs: ..., or capture with grads=False (--no-grads)."
         )
     if batch.largest_target < 0:
         raise InputError(

@@ -7,6 +7,7 @@ With the final norm's scale held at its value, the logit is linear in the final 
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from attnres_lens.hooks import parameters
 from attnres_lens.hooks.calls import pick
+from attnres_lens.hooks.inputs import logits_of, vocabulary_size
 from attnres_lens.hooks.passes import Pass
 from attnres_lens.hooks.taps import Hook
 from attnres_lens.hooks.wiring import Reader
@@ -22,7 +24,7 @@ LARGE = 128.0  # an input on which no norm's eps counts, and whose square float1
 
 
 class Head:
-    """The first linear layer that takes the stream's width after the final reader, at the sampled tokens."""
+    """The last linear layer after the final reader that is wide enough for the vocabulary, at the sampled tokens."""
 
     def __init__(self, model: nn.Module, final: Reader, current: Callable[[], Pass | None], guard: Callable) -> None:
         self._model, self._final, self._current, self._guard = model, final, current, guard
@@ -31,15 +33,18 @@ class Head:
     @contextmanager
     def watched(self) -> Iterator[None]:
         with ExitStack() as hooks:
-            for module in self._model.modules():
-                if isinstance(module, nn.Linear):
+            named = getattr(self._model, "get_output_embeddings", lambda: None)()
+            least = vocabulary_size(self._model) or 1
+            for module in [named] if isinstance(named, nn.Linear) else self._model.modules():
+                if isinstance(module, nn.Linear) and (module is named or module.out_features >= least):
                     hooks.enter_context(module.register_forward_hook(Hook(self._guard()(self._see))))
             yield
 
     def _see(self, head: nn.Linear, args: tuple, output: Tensor) -> None:
         current = self._current()
-        if self._seen or current is None or len(current.n_seen) < len(current.wiring.readers) or not args:
+        if current is None or len(current.n_seen) < len(current.wiring.readers) or not args:
             return
+        self._seen = {}
         if args[0].shape[-1] != current.width or args[0].shape[:-1].numel() != current.grid.real.numel():
             return
         pos_first = self._final.pos_first and args[0].shape[:2] != current.grid.real.shape
@@ -52,6 +57,17 @@ class Head:
             "row": head.weight.to(logit.device)[predicted],
             "input": current.sampled(args[0], pos_first),
         } | self._norm(current.sample[f"reader.{len(current.n_seen) - 1}"])
+
+    def see_output(self, output: Any) -> None:
+        """Some models multiply the head's output by a constant. A soft cap is no constant, and is left out."""
+        current, logits = self._current(), logits_of(output)
+        if self._seen and current is not None and logits is not None and logits.shape[:-1] == current.grid.real.shape:
+            own, predicted = parameters.wide(self._seen["logit"]), self._seen["predicted"]
+            final = current.sampled(logits, False).gather(1, predicted.clamp(max=logits.shape[-1] - 1)[:, None])[:, 0]
+            factor = (final * own).sum() / own.square().sum()
+            fits = (final - factor * own).norm() <= 2 * torch.finfo(self._seen["logit"].dtype).eps * final.norm()
+            for name in ("logit", "head_bias", "row"):
+                self._seen[name] = self._seen[name] * torch.where(fits, factor, 1)
 
     def _norm(self, like: Float[Tensor, "token d"]) -> dict[str, Tensor]:
         """The final norm's gain and bias: from the wiring where it hides the stream, and otherwise by trying it."""

@@ -19,6 +19,7 @@ from attnres_lens.hooks.sampling import smallest
 from attnres_lens.hooks.solver import check_heads, rounding_limit, solve
 from attnres_lens.hooks.taps import Taps
 from attnres_lens.hooks.wiring import Reader, Source, Tap, Wiring
+from attnres_lens.schema import MAX_KEPT, MAX_SOLVED
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,11 +78,24 @@ class Meter:
         return self._head.watched()
 
     def begin(self, call: Call) -> None:
+        self._require_room(call)
         self._call, self._current = call, None
         self._taps.begin()
 
-    def end(self) -> None:
+    def _require_room(self, call: Call) -> None:
+        options, cells = self.options, len(self.wiring.readers) * len(self.wiring.sources)
+        tokens = options.tokens if call.ids is None else min(options.tokens, call.ids.numel())
+        if tokens * cells > (limit := MAX_KEPT if options.per_token else MAX_SOLVED):
+            raise InputError(
+                f"{tokens:,} tokens of {cells:,} coefficients each are over the limit of {limit:,} values"
+                f"{' with per_token' * options.per_token}. Pass tokens={limit // cells} (--tokens) or fewer."
+            )
+
+    def end(self, output: Any = None) -> None:
         self._taps.end()
+        if self._head is not None:
+            with self._guarded():
+                self._head.see_output(output)
         call, current = self._call, self._current
         self._call = self._current = self.embedding = None
         if call is None or self.fault is not None:

@@ -51,7 +51,7 @@ def _probe(model: nn.Module, batch: Batch, wiring: Wiring, options: Options, sca
         meter.begin(call)
         output = model(*call.args, **call.kwargs)
         embedding = meter.embedding
-        meter.end()
+        meter.end(output)
         loss = _loss(output, batch, options)
         del output
         if options.grads and loss is not None and sharded:  # FSDP2 refuses `autograd.grad`

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, MISSING, asdict, dataclass, fields
 from typing import Any, Literal
 
 from attnres_lens.errors import InputError, require_count
-from attnres_lens.schema import EMBED
+from attnres_lens.schema import EMBED, MAX_SOURCES
 
 Side = Literal["input", "output"]
 
@@ -58,6 +58,8 @@ class Reader(Tap):
     """Reported weights: a module whose output is alpha as [..., block], or one coefficient for all sources."""
     heads: int = 1
     """With more, that output is [..., head, block], for equal groups of channels. A record holds the heads' mean."""
+    window: int | None = None
+    """It can read only the embedding and this many of the latest blocks."""
     query: tuple[str, ...] = ()
     """Parameters whose product, times `query_scale`, is the effective query; `name[2]` is its third vector."""
     query_scale: float = 1.0
@@ -107,6 +109,8 @@ class Wiring:
             if repeated := sorted({it for it in names if names.count(it) > 1}):
                 raise InputError(f"Each row of {name} needs a name of its own; repeated: {', '.join(repeated)}.")
             object.__setattr__(self, name, entries)
+        if len(self.writes) > MAX_SOURCES:
+            raise InputError(f"This model has {len(self.writes):,} sources, and the limit is {MAX_SOURCES:,}.")
         if self.block_size is not None:
             require_count("block_size", self.block_size)
         if self.heads > 1 and not all(it.heads == self.heads and isinstance(it.weights, str) for it in self.readers):

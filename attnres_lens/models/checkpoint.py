@@ -34,8 +34,10 @@ def save_checkpoint(
     with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=path.parent) as scratch:
         draft = Path(scratch) / "checkpoint"
         draft.mkdir()
-        # named_parameters lists a tied weight once.
-        save_file({name: p.detach().contiguous() for name, p in model.named_parameters()}, draft / WEIGHTS_FILE)
+        weights = {name: it.contiguous() for name, it in model.state_dict().items()}
+        if model.config.tie_embeddings:
+            del weights["head.weight"]
+        save_file(weights, draft / WEIGHTS_FILE)
         (draft / CONFIG_FILE).write_text(json.dumps(header, indent=2) + "\n")
         for name, content in (extras or {}).items():
             (draft / name).write_bytes(content)
@@ -53,7 +55,8 @@ def load_checkpoint(path: str | os.PathLike[str]) -> Transformer:
         header = json.loads(read_text(path / CONFIG_FILE))
         if header["format_version"] > CHECKPOINT_VERSION:
             raise InputError(f"{path} is in checkpoint format {header['format_version']}. Upgrade attnres-lens.")
-        with torch.device("meta"):  # draws no random numbers
+        # Not on the meta device: a user's scheme may hold tensors that are not saved.
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             model = Transformer(ModelConfig(**header["model"]))
         # Copied, since tensors mapped from the file are not aligned, and would round differently.
         weights = {name: it.clone() for name, it in load_file(path / WEIGHTS_FILE).items()}

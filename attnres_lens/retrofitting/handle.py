@@ -68,7 +68,8 @@ class Retrofit(nn.Module):
         names = [it.name for it in wiring.sources]
         reach = [names.index(it.newest or "") for it in places]
         self.depth = DepthAttention(stream.shape[-1], len(places) - 1, block_size).to(stream.device)
-        self.depth.to(next(it.dtype for it in model.parameters() if it.is_floating_point()))
+        # In half precision, Adam would divide by zero, and steps on a gain near 1 would round to nothing.
+        self.depth.to(torch.promote_types(stream.dtype, torch.float32))
         self.rewiring = Rewiring(self.depth, places, wiring.sources[1:], reach)
         self.n_visible = [len({block_name(it, block_size) for it in range(count + 1)}) for count in reach]
         self.settings = {"block_size": block_size, "readers": [it.name for it in places], "width": stream.shape[-1]}

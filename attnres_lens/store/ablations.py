@@ -42,7 +42,13 @@ def _require_same_model(result: xr.Dataset, run: xr.DataTree, step: int, path: P
         raise InputError(
             f"{path} has no record at step {step}; its steps are {listed(depth['step'].values) or 'none'}."
         )
-    if run.attrs["model"]["architecture"] != result.attrs["model"]["architecture"]:
+    ours, theirs = result.attrs["model"], run.attrs["model"]
+    # Schemes may share their parameters' shapes. Other people's configurations change in ways that do not matter.
+    compared = ["architecture", *["config"] * ("residual" in ours["config"])]
+    if (
+        any(ours[it] != theirs[it] for it in compared)
+        or result.attrs["blocks"] != depth["source_block"].values.tolist()
+    ):
         raise InputError(f"This ablation is of another model than {path}.")
     if "fingerprint" in depth and depth["fingerprint"].sel(step=step).values.tolist() != result.attrs["fingerprint"]:
         raise InputError(f"This ablation is of other weights than {path} has at step {step}. Give their step.")

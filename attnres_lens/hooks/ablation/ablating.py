@@ -55,13 +55,15 @@ def ablate(
         by: Remove each "source" or "block" from all readers, or each "edge" from one. A model without blocks has
             its layers taken as such. "alpha" makes all weights uniform, and freezes them at their means.
         how: Put "zero" in its place, or its "mean" over tokens; or "renormalise" the softmax over the other blocks.
-        exact: For edges, all get a first-order `estimate`. This many of the strongest are then run, or the
-            (reader, source) pairs that are listed.
+        exact: For edges, all get a first-order `estimate`. This many are then run, in turn by the largest
+            estimate and the largest part of a reader's input; or else the (reader, source) pairs that are listed.
         loss: As in `capture`. If it gives one value for each sequence, there are intervals.
     """
     for name, value, kind in (("by", by, By), ("how", how, How)):
         if value not in get_args(kind):
             raise InputError(f"{name} must be one of {', '.join(get_args(kind))}; got {value!r}.")
+    if loss is not None and not callable(loss):
+        raise InputError(f"loss must be a function of (output, inputs); got {type(loss).__name__}.")
     model = unwrap(model)
     if sharding.is_sharded(model):
         raise InputError("A model that is sharded by FSDP cannot be ablated. Load its checkpoint in one process.")
@@ -126,7 +128,7 @@ def _edges(trials: Trials, record: xr.Dataset, how: How, exact: int | Sequence[t
     labels = {it: record[it].values.tolist() for it in ("reader", "block" if by_block else "source")}
     readers, columns = labels.values()
     rows = [edits.first_order(*it, how, len(columns)) for it in zip(trials.readings, trials.gradients(), strict=True)]
-    estimate, weight = (torch.stack(it).numpy() for it in zip(*rows, strict=True))
+    estimate, weight, size = torch.stack(rows, dim=1).numpy()
     if isinstance(exact, Sequence):
         known = {(readers[row], columns[column]): (row, column) for row, column in np.argwhere(~np.isnan(weight))}
         if unknown := [it for it in exact if not isinstance(it, Sequence) or tuple(it) not in known]:
@@ -134,7 +136,10 @@ def _edges(trials: Trials, record: xr.Dataset, how: How, exact: int | Sequence[t
         cells = [known[it[0], it[1]] for it in exact]
     else:
         require_count("exact", exact, least=0)
-        cells = sorted(map(tuple, np.argwhere(~np.isnan(estimate))), key=lambda it: -abs(estimate[it]))[:exact]
+        # A norm ignores scale, so a part that is most of its reader has an estimate near 0. Size gets every other pick.
+        removable = list(map(tuple, np.argwhere(~np.isnan(size))))
+        orders = (sorted(removable, key=np.nan_to_num(-abs(it)).__getitem__) for it in (estimate, size))
+        cells = list(dict.fromkeys(cell for pair in zip(*orders, strict=True) for cell in pair))[:exact]
     planned = {it: Edit(reader=partial(edits.without_edge, int(it[0]), int(it[1]), how)) for it in cells}
     return Plan(labels, planned, {"estimate": estimate, "weight": weight})  # type: ignore[arg-type]
 
@@ -157,4 +162,5 @@ def _labelled(values: dict[str, Any], plan: Plan, record: xr.Dataset, settings: 
     }
     shared = {name: it for name, it in record.coords.items() if set(it.dims) <= set(plan.labels) - {"block"}}
     attrs = {name: record.attrs[name] for name in ("model", "data")} | {"fingerprint": record["fingerprint"].item()}
+    attrs["blocks"] = record["source_block"].values.tolist()
     return xr.Dataset(variables, plan.labels | shared, attrs | settings)

@@ -23,8 +23,7 @@ def has_choice(reading: Reading) -> bool:
 
 def removal(reading: Reading, weights: Tensor, column: int, how: How) -> Tokens:
     if how == "renormalise":
-        rest = weights.index_fill(-1, torch.tensor([column], device=weights.device), 0)
-        return weighed(rest / rest.sum(dim=-1, keepdim=True) - weights, reading.blocks)
+        return weighed(_renormalised(weights, column) - weights, reading.blocks)
     source = reading.sources[column]
     return weighed(weights[..., column, None], [(source.mean(dim=0) if how == "mean" else 0) - source])
 
@@ -33,7 +32,13 @@ def without_block(column: int, reading: Reading) -> Tokens | None:
     """A reader that sees nothing else keeps it."""
     if not has_choice(reading) or column >= len(reading.blocks):
         return None
-    return removal(reading, reading.alpha, column, "renormalise")
+    # From what it would get, and not from alpha: where two readers share a norm, the first has made the edit already.
+    return weighed(_renormalised(reading.alpha, column), reading.blocks) - _input(reading)
+
+
+def _renormalised(alpha: Tensor, column: int) -> Tensor:
+    rest = alpha.index_fill(-1, torch.tensor([column], device=alpha.device), 0)
+    return rest / rest.sum(dim=-1, keepdim=True)
 
 
 def without_edge(reader: int, column: int, how: How, reading: Reading) -> Tokens | None:
@@ -45,7 +50,9 @@ def with_alpha(means: dict[int, Tensor] | None, reading: Reading) -> Tokens | No
     if not has_choice(reading):
         return None
     blocks = reading.blocks
-    alpha = reading.seen.new_full((1, len(blocks)), 1 / len(blocks)) if means is None else means[reading.index]
+    within = reading.seen.new_ones(1, len(blocks))
+    within[:, 1 : max(1, len(blocks) - (reading.reader.window or len(blocks)))] = 0
+    alpha = within / within.sum() if means is None else means[reading.index]
     return weighed(alpha[None], blocks) - _input(reading)
 
 
@@ -58,12 +65,17 @@ def _input(reading: Reading) -> Tokens:
     return weighed(reading.mixing, reading.sources) if reading.reader.normed else reading.seen
 
 
-def first_order(reading: Reading, grad: Tokens, how: How, n_columns: int) -> tuple[Tensor, Tensor]:
-    """Each column's estimated change in loss, and its mean weight; NaN where there is nothing to remove."""
-    estimate, weight = torch.full((2, n_columns), math.nan, dtype=torch.float64)
+def first_order(reading: Reading, grad: Tokens, how: How, n_columns: int) -> Float[Tensor, "3 column"]:
+    """For each column: the estimated change in loss, the mean weight, and the edit's size beside the input.
+
+    NaN where there is nothing to remove.
+    """
+    estimate, weight, size = result = torch.full((3, n_columns), math.nan, dtype=torch.float64)
     if how != "renormalise" or has_choice(reading):
-        weights = weights_of(reading, how)
+        weights, length = weights_of(reading, how), _input(reading).norm(dim=-1)
         for column in range(weights.shape[-1]):
-            estimate[column] = (grad * removal(reading, weights, column, how)).sum(dim=-1).double().sum().cpu()
+            change = removal(reading, weights, column, how)
+            estimate[column] = (grad * change).sum(dim=-1).cpu().double().sum()
+            size[column] = (change.norm(dim=-1) / length).mean().cpu()
         weight[: weights.shape[-1]] = weights.mean(dim=(0, 1)).cpu()
-    return estimate, weight
+    return result

@@ -100,7 +100,9 @@ class Trials:
                 raise InputError(f"loss= must return one value, or one for each sequence; got {got}.")
         else:
             losses = default_loss(output, batch)
-            if batch.targets is not None and batch.call.kwargs.get("labels") is None:
+            # A causal model's own loss is one number, and scores the step from padding to the first real token.
+            is_causal = batch.call.kwargs.get("labels") is None or getattr(self.model, "can_generate", bool)()
+            if batch.targets is not None and is_causal:
                 terms = next_token_loss(output, batch, "none").view(batch.targets.shape)
                 wide = terms if terms.device.type == "mps" else terms.double()
                 return wide.sum(dim=1), (batch.targets != IGNORED).sum(dim=1).to(terms.device)

@@ -79,4 +79,4 @@ class AblatedAttention(Scheme):
         config, reader = self.config, f"{path}.readers.{index}"
         factors = ["query", "key_gain"][: 1 + config.key_norm] if config.query == "learned" else []
         query = tuple(f"{reader}.{it}" for it in factors)
-        return {"weights": f"{reader}.hook_alpha", "heads": config.depth_heads, "query": query}
+        return {"weights": f"{reader}.hook_alpha", "heads": config.depth_heads, "window": config.window, "query": query}

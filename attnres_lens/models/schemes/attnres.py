@@ -82,6 +82,8 @@ class DepthAttention(Scheme):
 
     def write(self, state: State, output: Tensor, index: int) -> State:
         queries, scores, *blocks = state
+        if len(blocks) != 1 + -(-index // self.block_size):
+            raise InputError(f"Each sublayer is written once, in order; this state does not fit sublayer {index}.")
         # Under autocast, sums stay in the embedding's precision, as a standard stream does.
         total = output.to(blocks[0].dtype) if index % self.block_size == 0 else blocks.pop() + output
         if (index + 1) % self.block_size == 0:

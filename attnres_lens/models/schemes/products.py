@@ -18,7 +18,8 @@ from torch.nn import functional as F
 
 from attnres_lens.hooks.parameters import wide
 
-OURS = "_from_weighted_sum"
+#: Marks a value that comes straight from a weighted sum, and the gradient that goes straight back to that one.
+OURS = "_between_weighted_sums"
 
 
 def no_autocast(like: Tensor) -> AbstractContextManager[Any]:
@@ -46,6 +47,8 @@ def weighted_sum(
     if torch.compiler.is_compiling():
         return _sum(weights, values), list(values)
     total, *again = _Sum.apply(weights, *values)
+    for value in again:
+        setattr(value, OURS, True)
     return total, again
 
 
@@ -83,10 +86,10 @@ class _Logits(torch.autograd.Function):
 
 
 def _added(so_far: Tensor | None, weight: Tensor, term: Tensor) -> Tensor:
-    """In place only on a gradient that a later weighted sum made: any other may be shared, or kept by a hook."""
+    """In place only on a gradient that the next weighted sum made for this one: any other may be shared, or kept by a hook."""
     if so_far is None:
         return weight * term
-    is_free = hasattr(so_far, OURS) and so_far.dtype == weight.dtype and not torch.is_grad_enabled()
+    is_free = getattr(so_far, OURS, False) and so_far.dtype == weight.dtype and not torch.is_grad_enabled()
     return so_far.addcmul_(weight, term) if is_free else so_far.addcmul(weight, term)
 
 
@@ -103,6 +106,7 @@ class _Sum(torch.autograd.Function):
     def forward(ctx: Any, weights: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(weights, *values)
+        ctx.direct = [hasattr(it, OURS) for it in values]
         return _sum(weights, values), *values
 
     @staticmethod
@@ -116,5 +120,6 @@ class _Sum(torch.autograd.Function):
         for weight, value, so_far in zip(weights[..., None].unbind(), values, later, strict=True):
             of_weights.append(torch.mul(grad, value, out=scratch).sum(dim=-1))
             of_values.append(_added(so_far, weight, grad).to(value.dtype))
-            setattr(of_values[-1], OURS, True)
+        for of_value, is_direct in zip(of_values, ctx.direct, strict=True):
+            setattr(of_value, OURS, is_direct)
         return torch.stack(of_weights), *of_values
