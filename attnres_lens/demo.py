@@ -25,7 +25,7 @@ def train_demo(folder: Path, steps: int, device: torch.device, watched: bool) ->
     if watched:  # threads that must share a core with the dashboard and the browser wait for each other
         torch.set_num_threads(max(1, min(MAX_THREADS, torch.get_num_threads() - 1)))
     corpus = Corpus.standard_library()
-    config = TrainConfig(steps=steps, every=min(25, max(1, steps // 4)), checkpoint_every=100)
+    config = TrainConfig(steps=steps, every=min(25, max(1, steps // 4)), checkpoint_every=100, per_token=True)
     jobs = [Job(folder / f"demo-{it}.zarr", corpus, ModelConfig(residual=it), config) for it in SCHEMES]
     waiting = [job for job in jobs if not _is_done(job)]
     with ExitStack() as stack:

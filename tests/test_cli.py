@@ -51,6 +51,7 @@ def test_the_demo_starts_three_schemes_alike_and_reuses_them(tmp_path, capsys):
     assert [it.attrs["config"]["residual"] for it in runs.values()] == ["block", "full", "standard"]
     # With zero queries the three are one function, so equal losses mean equal weights and an equal batch.
     assert np.ptp([it["scalars"]["loss"][0] for it in runs.values()]) < 5e-3
+    assert runs["demo-full"]["tokens"]["token_position"][-1].values.tolist() == list(range(64)) * 4
 
     roots = {it: it.read_bytes() for it in tmp_path.glob("runs/*.zarr/zarr.json")}
     capsys.readouterr()

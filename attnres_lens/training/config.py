@@ -60,6 +60,8 @@ class TrainConfig:
     """Fixes the initial weights and the batches."""
     every: int = 25
     """Record, and take the held-out loss, every this many steps."""
+    per_token: bool = False
+    """Also keep each token's mixing, of a probe that is cut to about 256 tokens."""
     held_out_sequences: int = 64
     """The held-out loss is the mean over at most this many sequences."""
     checkpoint_every: int = 250

@@ -5,6 +5,7 @@ import os
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,7 @@ from attnres_lens.training.job import Job
 from attnres_lens.training.state import restore_state, save_state
 
 PROBE_SEQUENCES = 8
+SOLVED_TOKENS = 256
 
 
 def train(
@@ -35,6 +37,9 @@ def train(
     tokens, held_tokens = job.corpus.split(config.seq_len)
     held_out = torch.from_numpy(held_tokens.spread_windows(config.held_out_sequences, config.seq_len + 1)).to(device)
     probe = torch.from_numpy(held_tokens.spread_windows(PROBE_SEQUENCES, config.seq_len))
+    if config.per_token:  # all of its tokens are then solved, so that the text has no holes
+        probe = probe[: max(1, SOLVED_TOKENS // config.seq_len), :SOLVED_TOKENS]
+    measuring: dict[str, Any] = {"probe": probe, "per_token": config.per_token, "tokens": SOLVED_TOKENS}
 
     model = job.make_model(device)
     optimizer = job.make_optimizer(model)
@@ -43,7 +48,7 @@ def train(
     held_out_loss = None
     with (
         Recorder(
-            model, job.out, config.every, probe=probe, resume=resume, config=job.settings() | dict(job.notes)
+            model, job.out, config.every, resume=resume, config=job.settings() | dict(job.notes), **measuring
         ) as rec,
         tqdm(
             desc=job.out.stem,
