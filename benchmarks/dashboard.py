@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -18,7 +18,7 @@ import psutil
 import torch
 import tyro
 from measuring import hardware, ratio
-from playwright.sync_api import Browser, Page, Playwright, sync_playwright
+from playwright.sync_api import Browser, Page, sync_playwright
 
 import attnres_lens as al
 from attnres_lens import launch
@@ -72,27 +72,12 @@ def fill(folder: Path, runs: int, records: int, losses: int) -> None:
 
 
 @contextmanager
-def chromium(playwright: Playwright, profile: Path) -> Iterator[Browser]:
-    """As our own child. Playwright would start it in another session, which the system may schedule differently."""
-    port = _free_port()
-    flags = ["--headless", "--no-sandbox", "--disable-background-networking", "--disable-component-update"]
-    flags += ["--disable-dev-shm-usage", f"--remote-debugging-port={port}", f"--user-data-dir={profile.absolute()}"]
-    with subprocess.Popen([shutil.which("chromium"), *flags, "about:blank"], stderr=subprocess.DEVNULL) as process:
-        try:
-            while process.poll() is None and not _listens(port):
-                time.sleep(0.1)
-            yield playwright.chromium.connect_over_cdp(f"http://{launch.HOST}:{port}")
-        finally:
-            process.terminate()
-
-
-@contextmanager
 def served(browser: Browser, script: Path, folder: Path, query: str = "") -> Iterator[tuple[Page, float, int]]:
     """A new server and a new browser profile: the page, the seconds from launch to its first chart, and the process."""
     port = _free_port()
     command = [sys.executable, "-m", "streamlit", "run", script, f"--server.port={port}", "--", folder]
     with browser.new_page(viewport={"width": 1440, "height": 1000}) as page:
-        page.set_default_timeout(120_000)
+        page.set_default_timeout(60_000)
         start = time.perf_counter()
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
             try:
@@ -151,16 +136,17 @@ def main(
     """`keep` is a folder in which the runs are left for the next time."""
     print(f"{hardware(torch.device('cpu'))}; {runs} runs of 128 sublayers, {records:,} records and {losses:,} losses")
     with (
-        tempfile.TemporaryDirectory(dir=".", ignore_cleanup_errors=True) as scratch,
+        tempfile.TemporaryDirectory(dir=".") as scratch,
         sync_playwright() as playwright,
-        ExitStack() as stack,
     ):
         folder, trivial = keep or Path(scratch, "runs"), Path(scratch, "trivial.py")
         if not folder.exists():
             fill(folder, runs, records, losses)
         trivial.write_text(TRIVIAL)
         shutil.copytree(APP / ".streamlit", Path(scratch, ".streamlit"))
-        browser = stack.enter_context(chromium(playwright, Path(scratch, "profile")))
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
+        )
         views = {"as it opens": "", "all runs chosen": urlencode({"run": list(find_runs(folder))}, True)}
         cases = {"trivial": (trivial, "")} | {name: (APP / "dashboard.py", it) for name, it in views.items()}
         first: dict[str, list[float]] = {name: [] for name in cases}
