@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo install test lint benchmarks table
+.PHONY: demo install test lint benchmarks table examples notebooks
 
 demo: .venv/.installed
 	$(BIN)/attnres-lens demo $(ARGS)
@@ -11,7 +11,7 @@ demo: .venv/.installed
 install: .venv/.installed
 
 test: .venv/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -19,13 +19,22 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmarks: .venv/.installed
+benchmarks: .venv/.installed-dev
+	$(BIN)/python benchmarks/schemes.py $(ARGS)
 	$(BIN)/python benchmarks/recording.py $(ARGS)
 	$(BIN)/python benchmarks/store.py
 	$(BIN)/python benchmarks/depth.py
+	$(BIN)/python benchmarks/data.py
+	$(BIN)/python benchmarks/dashboard.py
 
 table: .venv/.installed-dev
 	cd tests && ../$(BIN)/python -m zoo.table ../docs/models-tried.md
+
+examples: .venv/.installed
+	$(BIN)/python examples/example_runs.py
+
+notebooks: .venv/.installed-dev
+	PATH=$(CURDIR)/$(BIN):$$PATH python notebooks/refresh.py notebooks/*.ipynb
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON=")'

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from attnres_lens import lazy
+from attnres_lens import jupyter, lazy
 from attnres_lens.errors import (
     InputError,
     LensError,
@@ -84,6 +84,8 @@ __getattr__ = lazy.exports(
         "save_run": ".store",
     },
 )
+
+jupyter.register()
 
 
 def __dir__() -> list[str]:

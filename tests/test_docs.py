@@ -31,6 +31,19 @@ def test_every_python_snippet_runs(pretrained, tmp_path, monkeypatch, capsys):
     assert "Scheme: standard" in capsys.readouterr().out
 
 
+def test_every_link_leads_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([-\w]*)\)", re.sub("`.*?`", "", read(page))):
+            path = page.parent / target if target else page
+            assert path.exists(), (page.name, target)
+            headings = re.findall(r"^#+ (.+)", read(path), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^-\w ]", "", it.lower()).replace(" ", "-") for it in headings], (
+                page.name,
+                anchor,
+            )
+
+
 def test_the_manual_has_every_variable_and_every_model_tried():
     assert [name for name in VARIABLES if f"`{name}`" not in read("docs/quantities.md")] == []
+    assert [name for name in al.__all__ if f"`al.{name}`" not in read("docs/interface.md")] == []
     assert re.findall(r"^\| (.+?) \| \d", read("docs/models-tried.md"), re.MULTILINE) == sorted(FAMILIES)

@@ -86,7 +86,7 @@ class _Logits(torch.autograd.Function):
 
 
 def _added(so_far: Tensor | None, weight: Tensor, term: Tensor) -> Tensor:
-    """In place only on a gradient that the next weighted sum made for this one: any other may be shared, or kept by a hook."""
+    """In place only on what the next weighted sum made for this one. Any other gradient may be shared."""
     if so_far is None:
         return weight * term
     is_free = getattr(so_far, OURS, False) and so_far.dtype == weight.dtype and not torch.is_grad_enabled()

@@ -1,0 +1,13 @@
+import os
+
+import pytest
+from huggingface_hub import hf_hub_download
+
+
+def pytest_runtest_setup(item):
+    """A user's machine may lack a network. CI may not."""
+    if "gpt2" in item.path.name and not os.environ.get("CI"):
+        try:
+            hf_hub_download("openai-community/gpt2", "model.safetensors")
+        except OSError as error:
+            pytest.skip(f"cannot download GPT-2: {error}")

@@ -1,0 +1,67 @@
+"""The public interface, a fact to a line. `python tests/interface.py` adds what is new to `tests/data/interface.txt`."""
+
+import contextlib
+import importlib
+import inspect
+import io
+import re
+from pathlib import Path
+
+from attnres_lens import cli, schema
+
+PINNED = Path(__file__).parent / "data" / "interface.txt"
+PACKAGES = ("", ".analysis", ".models", ".plot", ".reporting", ".studies")
+
+
+def signature(name, function):
+    yield name
+    for place, it in enumerate(it for it in inspect.signature(function).parameters.values() if it.name != "self"):
+        where = {it.KEYWORD_ONLY: "keyword", it.VAR_KEYWORD: "**", it.VAR_POSITIONAL: "*"}.get(it.kind, place)
+        is_required = it.default is it.empty and "*" not in str(where)
+        yield f"{name}({where}: {it.name}{' required' if is_required else '' if it.default is it.empty else f'={it.default!r}'})"
+
+
+def of_class(name, kind):
+    if issubclass(kind, BaseException):
+        yield from (f"{name} is a {it.__name__}" for it in kind.__mro__[1:-3])
+        return
+    yield from signature(name, kind.__init__)
+    for key, member in vars(kind).items():
+        if not key.startswith("_") and (inspect.isfunction(member) or isinstance(member, property)):
+            yield from signature(f"{name}.{key}", member) if callable(member) else [f"{name}.{key}"]
+
+
+def facts():
+    from attnres_lens.hooks.auditing.report import Audit, Departure
+    from attnres_lens.pipeline import Pipeline
+    from attnres_lens.retrofitting.handle import Retrofit
+
+    for suffix in PACKAGES:
+        package = importlib.import_module(f"attnres_lens{suffix}")
+        for key in package.__all__:
+            name, value = f"al{suffix}.{key}", getattr(package, key)
+            if inspect.isclass(value):
+                yield from of_class(name, value)
+            else:
+                yield from signature(name, value) if callable(value) else [name]
+    for kind in (Audit, Departure):
+        yield from of_class(kind.__name__, kind)
+    yield from of_class("Pipeline", Pipeline)
+    for method in ("save", "load", "remove"):
+        yield from signature(f"Retrofit.{method}", getattr(Retrofit, method))
+    for table in (schema.VARIABLES, schema.COORDINATES, schema.ABLATION):
+        yield from (f"variable {name} {' '.join(it.dims)}".strip() for name, it in table.items())
+    yield from (f"quantity {it}" for it in importlib.import_module("attnres_lens.analysis").QUANTITIES)
+    for command in cli.COMMANDS:
+        with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
+            cli.main([command, "--help"])
+        options = re.findall(r"^\W (-[-\w]+)(?: \S+)?(?:, (--[-\w]+))?", text.getvalue(), re.MULTILINE)
+        yield from (f"attnres-lens {command} {flag}" for it in options for flag in it if flag)
+
+
+def pinned():
+    return set(PINNED.read_text(encoding="utf-8").splitlines()) if PINNED.exists() else set()
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{it}\n" for it in sorted(pinned() | set(facts()))), encoding="utf-8")
