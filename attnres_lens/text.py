@@ -49,7 +49,7 @@ def read_lines(path: Path, longest: int = -1) -> Iterator[str]:
 
 
 def read_json_lines(path: Path, field: str) -> Iterator[str]:
-    """The text under `field` in each line's object, with plain newlines. Blank lines are passed over."""
+    """The text under `field` in each line's object, with plain newlines. Blank lines and texts are passed over."""
     for number, line in enumerate(read_lines(path), start=1):
         # Files that were joined with `cat` have a byte-order mark at each seam.
         if not (line := line.lstrip("\ufeff").strip()):
@@ -67,7 +67,8 @@ def read_json_lines(path: Path, field: str) -> Iterator[str]:
             raise InputError(f"{place} has {json.dumps(text):.40} under {field!r}, which must be text.")
         if _SURROGATE.search(text):
             raise InputError(f"{place} holds half of a surrogate pair, which is no character. Mend or remove it.")
-        yield text.replace("\r\n", "\n").replace("\r", "\n")
+        if text:
+            yield text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 class ByteTokenizer:

@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from attnres_lens.hooks.guards import compile_in_use
+
 settings.register_profile("seeded", derandomize=True, max_examples=15, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -22,6 +24,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def nothing_stays_compiled():
+    """The recorder behaves differently in a process that uses torch.compile."""
+    yield
+    if compile_in_use():
+        torch.compiler.reset()
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""The public interface, a fact to a line. `python tests/interface.py` adds what is new to `tests/data/interface.txt`."""
+"""The public interface, a fact to a line. Run this file to add what is new to `data/interface.txt`."""
 
 import contextlib
 import importlib
@@ -17,8 +17,8 @@ def signature(name, function):
     yield name
     for place, it in enumerate(it for it in inspect.signature(function).parameters.values() if it.name != "self"):
         where = {it.KEYWORD_ONLY: "keyword", it.VAR_KEYWORD: "**", it.VAR_POSITIONAL: "*"}.get(it.kind, place)
-        is_required = it.default is it.empty and "*" not in str(where)
-        yield f"{name}({where}: {it.name}{' required' if is_required else '' if it.default is it.empty else f'={it.default!r}'})"
+        default = f"={it.default!r}" if it.default is not it.empty else "" if "*" in str(where) else " required"
+        yield f"{name}({where}: {it.name}{default})"
 
 
 def of_class(name, kind):

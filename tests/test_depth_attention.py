@@ -82,7 +82,6 @@ def test_checkpointing_and_compiling_change_nothing(how):
     else:
         output = model(tokens(), lambda *args: checkpoint(*args, use_reentrant=how == "reentrant"))
     actual = with_gradients(model, output)
-    torch.compiler.reset()
     torch.testing.assert_close(actual, with_gradients(model, model.plain(tokens())), rtol=1e-9, atol=1e-10)
 
 

@@ -124,3 +124,22 @@ def test_lone_records_are_judged_too_and_named(tmp_path):
     records = {"fine": al.capture(gpt2(), tokens(), grads=False), "broken": al.capture(broken, tokens())}
     result = findings(records)
     assert (result["run"].item(), result["where"].item()) == ("broken", "mlp.0") and "step" not in result["text"].item()
+
+
+def test_a_loss_that_diverges_between_records_is_found_until_the_run_is_rewound(tmp_path):
+    from oracles import next_token_loss, ours, tokens
+
+    model, path = ours(), tmp_path / "run.zarr"
+    with al.Recorder(model, path, every=100) as rec:
+        for step in range(6):
+            with rec.step(step):
+                next_token_loss(model, tokens()).backward()
+            rec.log(step, loss=3.0 if step < 4 else float("nan"))
+    assert al.analysis.findings(al.open_run(path))["text"].values.tolist() == [
+        "The logged loss was first NaN at step 4."
+    ]
+    assert "at step 3, then NaN" in al.reporting.report(al.open_run(path), tmp_path / "r.html").read_text("utf-8")
+    assert "3.0" in al.reporting.export(al.open_run(path), "loss", tmp_path / "loss.csv").read_text("utf-8")
+    with al.Recorder(model, path, every=2, resume=True) as rec, rec.step(2):
+        next_token_loss(model, tokens()).backward()
+    assert not al.analysis.findings(al.open_run(path)).sizes["finding"]

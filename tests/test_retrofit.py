@@ -131,7 +131,6 @@ def test_checkpointing_keeps_every_gradient_of_two_passes_in_one_backward(how):
         run = torch.compile(model, backend="eager") if how == "compiled" else model
     torch.manual_seed(1)
     torch.testing.assert_close(gradients(model, *(next_token_loss(run, it) for it in batches)), expected)
-    torch.compiler.reset()
 
 
 def test_reentrant_checkpointing_is_refused_by_name():

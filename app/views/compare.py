@@ -16,7 +16,12 @@ from views.mixing import BY
 
 BY_DEPTH = [name for name, it in QUANTITIES.items() if set(it.dims) - {"stat"} in ({"reader"}, {"source"})]
 OVER_STEPS = [*BY_DEPTH, "growth", "block_growth", "gradient_evenness", "loss"]
-DIFFERENCES = {"share": "Share", "contribution": "Contribution", "mixing": "Mixing"}
+DIFFERENCES = {
+    "share": "Share",
+    "contribution": "Contribution",
+    "mixing": "Mixing",
+    "ratio_to_uniform": "Ratio to uniform",
+}
 
 
 def show(view: View) -> None:
@@ -55,7 +60,9 @@ def _difference(view: View, step: int | None) -> None:
         first = address.select("First", "first", list(view.runs), likely[0], width=180)
         others = [it for it in likely if it != first]
         second = address.select("Minus", "second", [it for it in view.runs if it != first], others[0], width=180)
-        name, by = address.segments("Of", "show", DIFFERENCES), address.segments("By", "by", BY)
+        depths = {it.sizes["source"] for it in analysis.records({it: view.runs[it] for it in (first, second)}).values()}
+        offered = DIFFERENCES if len(depths) < 2 else {it: DIFFERENCES[it] for it in ("ratio_to_uniform", "mixing")}
+        name, by = address.segments("Of", "show", offered), address.segments("By", "by", BY)
     pair = {it: view.runs[it] for it in (first, second)}
     chart("difference", partial(plot.difference, pair, name, step, by=by), partial(_gaps, pair, name, step, by))
 

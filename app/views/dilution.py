@@ -3,10 +3,11 @@
 from functools import partial
 
 import address
+import markup
 from cards import card, chart
 from controls import View, choose_step, over_training, toolbar
 
-from attnres_lens import plot
+from attnres_lens import analysis, plot
 from attnres_lens.plot.profiles import DILUTION, DYNAMICS, GRADIENTS
 from attnres_lens.reporting import tables
 
@@ -21,6 +22,8 @@ CAPTIONS = {
 
 def show(view: View) -> None:
     step, runs = choose_step(view.runs), view.runs
+    for caveat in analysis.caveats(runs) if runs else []:
+        markup.note(caveat, "warning")
     with toolbar():
         stat = address.segments("Statistic over tokens", "stat", STATISTICS)
         log = address.segments("Scale", "scale", {"log": "Log", "linear": "Linear"}) == "log"

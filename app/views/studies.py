@@ -38,16 +38,17 @@ def show(view: View) -> None:
     runs = {key: run for key, run in runs.items() if key not in lost}
     for caveat in table.attrs["caveats"]:
         markup.note(caveat, "warning")
+    colors = {run.attrs["config"]["arm"]: view.colors[key] for key, run in reversed(runs.items())}
     with card("study", *FIGURES[table.attrs["against"]]):
-        chart("study-figure", partial(_figure, runs), partial(_data, runs))
+        chart("study-figure", partial(_figure, runs, colors), partial(_data, runs))
     with card("results", "Results", COLUMNS):
         for frame in reversed(studies.frames(table)):
             markup.table("results", list(frame), frame.to_numpy().tolist())
         markup.note(str(table.attrs["text"]), lead="Trained on")
 
 
-def _figure(runs: Runs) -> go.Figure:
-    return studies.figure(remembered(partial(studies.table, runs)))
+def _figure(runs: Runs, colors: dict[str, str]) -> go.Figure:
+    return studies.figure(remembered(partial(studies.table, runs)), colors=colors)
 
 
 def _data(runs: Runs) -> str:

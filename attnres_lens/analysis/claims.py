@@ -22,11 +22,13 @@ HOLDS, FAILS, UNKNOWN = "holds", "does not hold", "cannot tell"
 
 #: Less than this share is rounding, however well the seeds agree.
 LEAST = 1e-3
+#: With a mean `preference` below this, the weights have learned too little to bear out any claim.
+UNMOVED = 0.05
 #: Two models are a match if their sizes and their tokens seen agree within this share.
 MATCH = 0.05
 #: The settings by which a model departs from the paper's AttnRes, with the paper's values.
 PAPER = {"depth_gate": "softmax", "key_norm": True, "depth_heads": 1, "query": "learned", "window": None}
-HELD_OUT = re.compile(r"held|val|eval|test", re.IGNORECASE)
+HELD_OUT = re.compile(r"(?<![a-z])(held|heldout|val|valid|validation|eval|test)(?![a-z])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,11 @@ class Claim:
 CLAIMS = {
     "lower loss": Claim("The held-out loss, or else the record's, is below the standard model's.", -1, 0.05),
     "bounded magnitudes": Claim(
-        "block_growth (median) is below the standard model's.", -1, 0.1, lambda it: it.value("block_growth")
+        "block_growth (median) is below the standard model's. Part of that gap is there untrained, "
+        "since a block sums fewer outputs.",
+        -1,
+        0.1,
+        lambda it: it.value("block_growth"),
     ),
     "flatter gradients": Claim(
         "gradient_evenness is above the standard model's.", 1, 0.1, lambda it: it.value("gradient_evenness")
@@ -162,6 +168,8 @@ def _shared_step(runs: Sequence[Run], step: int | None) -> tuple[int | None, boo
     if not stepped:
         return None, True
     shared = [it for it in set.intersection(*(set(steps(it)) for it in stepped)) if step is None or it <= step]
+    if shared == [0] and step != 0 and len(steps(runs[0])) > 1:  # any two runs share that one
+        shared = []
     return (max(shared), len(stepped) == len(runs)) if shared else (step, False)
 
 
@@ -181,6 +189,8 @@ def _card(model: Sequence[Run], standard: Sequence[Run], step: int | None) -> xr
         note = f" The runs also differ in {', '.join(differing[:6])}." if differing else ""
         if at == 0:
             rows.append(_undecided("Nothing is trained yet at step 0."))
+        elif claim.of_weights and max(it.beside_uniform("preference", "all")[0] for it in ours) < UNMOVED:
+            rows.append(_undecided("The weights have hardly left uniform."))
         elif claim.of_weights:
             values, references = np.array([claim.of_weights(it) for it in ours]).T
             rows.append(_judge(claim, values, references, True, ""))

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from attnres_lens.analysis.evaluation import logged, spread_out
 from attnres_lens.analysis.regrouping import visible
-from attnres_lens.analysis.selection import Data, Run, by_name, group, load, record_at
+from attnres_lens.analysis.selection import Data, Run, attributes, by_name, group, load, record_at
 from attnres_lens.schema import Status, listed
 
 #: No reader gets this share of its input from an unread source.
@@ -66,6 +66,7 @@ def findings(data: Data, step: int | None = None) -> xr.Dataset:
 
 def _of_run(run: Run, step: int | None) -> Iterator[Finding]:
     depth, latest = group(run, "depth"), record_at(run, step)
+    yield from _logged_nan(run, step)
     yield from _logged_spikes(run, step)
     if depth is None or latest is None:
         return
@@ -206,6 +207,13 @@ def _recorded_spikes(it: Evidence) -> Iterator[Finding]:
         return str(sources[squares[row].argmax()]) if squares[row].max() > squares[row].sum() / 2 else ""
 
     yield from _spike(squares.sum(axis=1) ** 0.5, it.depth["step"].values[places], "The gradient's norm", culprit)
+
+
+def _logged_nan(run: Run, step: int | None) -> Iterator[Finding]:
+    """Of losses only: a gradient's norm is NaN at every step that a `GradScaler` skips."""
+    for name, first in attributes(run).get("first_nan", {}).items():
+        if "loss" in name.lower() and (step is None or first <= step):
+            yield Finding("non_finite", first, name, np.nan, f"The logged {name} was first NaN{_at(first)}.")
 
 
 def _logged_spikes(run: Run, step: int | None) -> Iterator[Finding]:

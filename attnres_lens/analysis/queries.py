@@ -17,6 +17,8 @@ from attnres_lens.errors import InputError
 SETTLED = 0.1
 #: With less drift than this, a pattern never moved.
 STILL = 0.01
+#: These shrink as a reader gets more sources, so their difference between two depths shows nothing else.
+BY_COUNT = ("share", "alpha", "contribution")
 
 
 def measure(data: Data, name: str, step: int | None = None, *, by: By | None = None) -> xr.DataArray:
@@ -91,6 +93,11 @@ def subtract(data: Data, name: str, step: int | None, by: By | None) -> xr.Datas
     parts = each_at(runs, name, step, None if by == "block" else by)
     if absent := [key for key in runs if key not in parts]:
         raise InputError(f"{absent[0]} has no {name}. Every run with a record has mixing, share and contribution.")
+    if name in BY_COUNT and len(depths := {it.sizes["source"] - 1 for it in parts.values()}) > 1:
+        raise InputError(
+            f"With {min(depths)} and {max(depths)} sublayers, {name} differs by the number of sources alone. "
+            "Take the difference of ratio_to_uniform."
+        )
     first, second = (it[name] for it in on_shared_axes(parts).values())
     if first.dtype.kind not in "fi" or name == "status" or first.shape != second.shape:
         raise InputError(f"These runs' {name} cannot be subtracted: it is no number, or their shapes differ.")

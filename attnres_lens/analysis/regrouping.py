@@ -11,7 +11,7 @@ from attnres_lens.errors import InputError
 By = Literal["source", "block", "kind"]
 
 #: A block has the sum of its sources' values of these, and the mean of all others.
-ADDITIVE = ("share", "contribution", "token_contribution")
+ADDITIVE = ("share", "contribution", "token_contribution", "token_logit_share")
 ALL = "all"
 
 

@@ -28,6 +28,8 @@ def settings(run: Run) -> dict[str, Any]:
 
 def _flat(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in config.items() if isinstance(config, Mapping) else ():
+        if key == "design" and "study" in config:
+            continue  # of the whole study, which may have gained seeds or arms between two runs
         if isinstance(value, Mapping):
             yield from _flat(value, f"{prefix}{key}.")
         elif key not in PACING:

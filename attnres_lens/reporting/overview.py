@@ -52,7 +52,8 @@ def _loss(run: Run, record: xr.Dataset | None, step: int | None) -> tuple[str, f
             last, value = int(known["step"][-1]), float(known[-1])
             # A logged NaN is not stored, so a run that diverged ends with an old value, which must not pass for new.
             is_old = record is not None and last < int(record.coords.get("step", 0))
-            return label + (f" at step {last:,}" if is_old else ""), value
+            then = ", then NaN" if last < attributes(run).get("first_nan", {}).get(label, -1) and step is None else ""
+            return label + (f" at step {last:,}" if is_old or then else "") + then, value
     return OF_RECORD, math.nan if record is None else float(record["loss"])
 
 
@@ -60,7 +61,7 @@ def table(rows: Mapping[str, Mapping[str, str]], runs: Mapping[str, Run]) -> dic
     """Rows of `describe` by name, with the settings in which the runs differ, and without empty columns."""
     stated = {name: settings(runs[name]) for name in rows}
     keys = dict.fromkeys(
-        key for it in stated.values() for key in it if not key.startswith(("model.", "design.")) and key not in SAID
+        key for it in stated.values() for key in it if not key.startswith("model.") and key not in SAID
     )
     differing = [key for key in keys if len({repr(it[key]) for it in stated.values() if key in it}) > 1][:MAX_SETTINGS]
     whole = {

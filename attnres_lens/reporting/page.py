@@ -105,10 +105,12 @@ def _sections(
     caption = "How the learning signal is spread over depth, before clipping."
     yield Section("Gradients", caption, lambda: plot.gradients(runs, step, **look))
     if has_steps:
+        trained = {name: runs[name] for name, record in records.items() if "step" in record.coords}
+        together = {label: [it for it in members if it in trained] for label, members in groups.items()}
         names = ["growth", "block_growth", "gradient_evenness"]
         names += ["preference", "locality", "token_dependence"] if card is not None else []
         caption = "Growth is the exponent of the stream's size against depth. An evenness of 1 is a flat gradient."
-        yield Section("Over training", caption, lambda: plot.history(runs, names, **look))
+        yield Section("Over training", caption, lambda: plot.history(trained, names, seeds=together, colors=colors))
     if has_steps and any(len(analysis.steps(it)) > 1 for it in learning.values()):
         caption = "How far the mixing has moved, and from when it stays near its last state."
         yield Section("Drift", caption, lambda: plot.drift(runs, **look))

@@ -76,6 +76,9 @@ def export(data: Data, name: str, path: str | os.PathLike[str], step: int | None
         whole = {key: load(it) for key in found if step is None and (it := group(runs[key], name)) is not None}
         return files.write(path, ".csv", [to_csv(found | {key: it.drop_vars("digest") for key, it in whole.items()})])
     stored = evaluation.of_each(runs, name, lambda run: evaluation.inputs(run, name))
+    is_logged = name == "loss" and any(name in evaluation.logged(it) for it in runs.values())
+    if is_logged and all(it[name].isnull().all() for it in stored.values()):  # a live record has no loss of its own
+        return export(runs, evaluation.LOGGED + name, path, step)
     parts = (part.assign_coords(run=key) for key, it in stored.items() for part in _parts(runs[key], it, name, step))
     return files.write(path, ".csv", (_text(_frame(it), header=not n) for n, it in enumerate(parts)))
 

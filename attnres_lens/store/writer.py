@@ -136,6 +136,9 @@ class RunWriter:
         for row, values in zip(np.searchsorted(steps, list(scalars)), scalars.values(), strict=True):
             for name, value in values.items():
                 columns[names[name]][row] = value
+                if np.isnan(value):  # in the array, it looks like a scalar that was not logged
+                    first = self.attrs.setdefault("first_nan", {})
+                    first[name] = min(int(steps[row]), first.get(name, int(steps[row])))
         long_names = {key: name for name, key in names.items()}
         variables = {key: ("step", it, {"long_name": long_names.get(key, key)}) for key, it in columns.items()}
         table.write(xr.Dataset(variables, {"step": steps}), start)
@@ -173,6 +176,7 @@ class RunWriter:
                 metadata["shape"][0] = kept[node.partition("/")[0]]
         self.attrs["rewinds"] += 1
         self.attrs["missing_steps"] = [it for it in self.attrs.get("missing_steps", []) if it < step]
+        self.attrs["first_nan"] = {name: it for name, it in self.attrs.get("first_nan", {}).items() if it < step}
         root.commit(self.path, self.attrs, nodes)
         self.roll_back()
         return copy.path

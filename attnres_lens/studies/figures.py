@@ -1,5 +1,7 @@
 """A study's figure."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
@@ -9,18 +11,23 @@ from attnres_lens.plot.grid import Grid, Spec
 from attnres_lens.studies.results import fits
 
 ROW_PIXELS = 28
+QUIET = {"name": "", "showlegend": False, "hoverinfo": "skip"}
 
 
-def figure(table: xr.Dataset) -> go.Figure:
-    """The power laws, the loss by shape, or each arm's change in loss, as the study is set against."""
+def figure(table: xr.Dataset, *, colors: Mapping[str, str] | None = None) -> go.Figure:
+    """The power laws, the loss by shape, or each arm's change in loss, as the study is set against.
+
+    `colors` are by arm.
+    """
+    colors = theme.run_colors(table["arm"].values.tolist()) | dict(colors or {})
     against = table.attrs["against"]
     if against == "compute" and (laws := fits(table)):
-        return _by_compute(table, laws)
-    return _by_shape(table) if against == "aspect" else _by_arm(table)
+        return _by_compute(table, laws, colors)
+    return _by_shape(table, colors) if against == "aspect" else _by_arm(table, colors)
 
 
-def _by_compute(table: xr.Dataset, laws: dict[str, xr.Dataset]) -> go.Figure:
-    drawn = scaling(laws, unit="FLOP", colors=theme.run_colors(table["arm"].values.tolist()))
+def _by_compute(table: xr.Dataset, laws: dict[str, xr.Dataset], colors: Mapping[str, str]) -> go.Figure:
+    drawn = scaling(laws, unit="FLOP", colors=colors)
     if "paper_exponent" in table:
         quoted = table["paper_exponent"].dropna("arm").to_series().items()
         text = "The paper's exponents: " + ", ".join(f"{theme.literal(arm)} {it:g}" for arm, it in quoted)
@@ -28,14 +35,18 @@ def _by_compute(table: xr.Dataset, laws: dict[str, xr.Dataset]) -> go.Figure:
     return drawn
 
 
-def _by_arm(table: xr.Dataset) -> go.Figure:
+def _by_arm(table: xr.Dataset, colors: Mapping[str, str]) -> go.Figure:
     arms, points = ([theme.literal(it) for it in table[dim].values] for dim in ("arm", "point"))
     grid = Grid([2], max(120, ROW_PIXELS * len(arms) * (1 + len(points) // 3)), gap=0.04)
     rows = np.arange(len(arms))
     for index, (point, color) in enumerate(theme.run_colors(points).items()):
         part, y = table.isel(point=index), rows + 0.6 * ((index + 0.5) / len(points) - 0.5)
         for panel, name in enumerate(("loss", "change")):
-            grid.add(panel, _means(part, name, "x", color, point or "mean and 95% interval") | {"y": y})
+            means = _means(part, name, "x", color if point else theme.MUTED, point or "mean and 95% interval")
+            grid.add(panel, means | {"y": y})
+            if not point:  # without a grid, the colours are free to be the arms'
+                dots = {"color": [colors[it] for it in table["arm"].values.tolist()], "size": 10}
+                grid.add(panel, {"x": means["x"], "y": y, "mode": "markers", "marker": dots} | QUIET)
         seeds = part["seed_loss"].transpose("arm", "seed")
         ticks = {"symbol": "line-ns-open", "color": theme.MUTED, "size": 12}
         each = {"x": seeds.values.ravel(), "y": y.repeat(seeds.sizes["seed"]), "hovertemplate": "%{x:.4f}"}
@@ -50,10 +61,10 @@ def _by_arm(table: xr.Dataset) -> go.Figure:
     return grid.figure()
 
 
-def _by_shape(table: xr.Dataset) -> go.Figure:
+def _by_shape(table: xr.Dataset, colors: Mapping[str, str]) -> go.Figure:
     grid = Grid([2], 320)
-    for arm, color in theme.run_colors(table["arm"].values.tolist()).items():
-        part, name = table.sel(arm=arm).sortby("aspect"), theme.literal(arm)
+    for arm in table["arm"].values.tolist():
+        part, name, color = table.sel(arm=arm).sortby("aspect"), theme.literal(arm), colors[arm]
         for panel, variable in enumerate(("loss", "change")):
             line = {"x": part["aspect"].values, "mode": "lines+markers", "line": {"color": color}}
             grid.add(panel, _means(part, variable, "y", color, name) | line)

@@ -82,7 +82,11 @@ def table(source: Source) -> xr.Dataset:
     for name in LONG_NAMES.keys() & result.data_vars.keys():
         result[name].attrs["long_name"] = LONG_NAMES[name]
     about = {"study": newest["study"], "against": design.against, "baseline": design.arms[0], "text": newest["text"]}
-    return result.assign_attrs(about, caveats=_caveats(result, design))
+    caveats = _caveats(result, design)
+    for key in ("seq_len", "held_out_sequences"):
+        if len({it.attrs["config"].get(key) for it in runs.values()}) > 1:
+            caveats.append(f"The runs differ in {key}, so their losses are on different held-out text.")
+    return result.assign_attrs(about, caveats=caveats)
 
 
 def fits(result: xr.Dataset) -> dict[str, xr.Dataset]:
