@@ -66,9 +66,9 @@ def findings(data: Data, step: int | None = None) -> xr.Dataset:
 
 def _of_run(run: Run, step: int | None) -> Iterator[Finding]:
     depth, latest = group(run, "depth"), record_at(run, step)
-    yield from _logged_nan(run, step)
     yield from _logged_spikes(run, step)
     if depth is None or latest is None:
+        yield from _logged_nan(run, step)
         return
     if "step" in latest.coords and "step" in depth.dims:
         depth = depth.sel(step=slice(None, int(latest["step"])))
@@ -76,6 +76,7 @@ def _of_run(run: Run, step: int | None) -> Iterator[Finding]:
         depth = latest.drop_vars("step", errors="ignore").expand_dims(step=[float(latest.coords.get("step", np.nan))])
     needed = {"status", "contribution", "alpha", "unexplained", "unexplained_limit", "output_rms"}
     evidence = Evidence(run, depth, load(latest.drop_vars(set(latest.data_vars) - needed)))
+    yield from list(_non_finite(evidence)) or _logged_nan(run, step)  # a record also says where it began
     for check in _CHECKS:
         yield from check(evidence)
 
@@ -234,4 +235,4 @@ def _unexplained(it: Evidence) -> Iterator[Finding]:
         yield Finding("unexplained_reader", it.step, names, value, text)
 
 
-_CHECKS = (_non_finite, _unexplained, _runaway, _recorded_spikes, _unread, _collapsed, _stuck)
+_CHECKS = (_unexplained, _runaway, _recorded_spikes, _unread, _collapsed, _stuck)

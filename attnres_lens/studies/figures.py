@@ -11,7 +11,6 @@ from attnres_lens.plot.grid import Grid, Spec
 from attnres_lens.studies.results import fits
 
 ROW_PIXELS = 28
-QUIET = {"name": "", "showlegend": False, "hoverinfo": "skip"}
 
 
 def figure(table: xr.Dataset, *, colors: Mapping[str, str] | None = None) -> go.Figure:
@@ -43,10 +42,9 @@ def _by_arm(table: xr.Dataset, colors: Mapping[str, str]) -> go.Figure:
         part, y = table.isel(point=index), rows + 0.6 * ((index + 0.5) / len(points) - 0.5)
         for panel, name in enumerate(("loss", "change")):
             means = _means(part, name, "x", color if point else theme.MUTED, point or "mean and 95% interval")
-            grid.add(panel, means | {"y": y})
             if not point:  # without a grid, the colours are free to be the arms'
-                dots = {"color": [colors[it] for it in table["arm"].values.tolist()], "size": 10}
-                grid.add(panel, {"x": means["x"], "y": y, "mode": "markers", "marker": dots} | QUIET)
+                means["marker"] = {"color": [colors[it] for it in table["arm"].values.tolist()], "size": 10}
+            grid.add(panel, means | {"y": y})
         seeds = part["seed_loss"].transpose("arm", "seed")
         ticks = {"symbol": "line-ns-open", "color": theme.MUTED, "size": 12}
         each = {"x": seeds.values.ravel(), "y": y.repeat(seeds.sizes["seed"]), "hovertemplate": "%{x:.4f}"}
