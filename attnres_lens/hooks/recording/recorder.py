@@ -1,13 +1,11 @@
 """Recording a training run."""
 
 import os
-import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, is_dataclass
 from functools import partial
-from numbers import Real
 from types import TracebackType
 from typing import Any, Self
 
@@ -24,14 +22,11 @@ from attnres_lens.hooks.inputs import Batch, Inputs, find_tokenizer, prepare
 from attnres_lens.hooks.meter import Meter, Options, Reading, with_arrays
 from attnres_lens.hooks.probing import probe as run_probe
 from attnres_lens.hooks.recording.jobs import Jobs, at_exit
+from attnres_lens.hooks.recording.logbook import Arrival, Logbook
 from attnres_lens.hooks.recording.ranks import Ranks
 from attnres_lens.hooks.recording.scribe import Clock, Part, Scribe
 from attnres_lens.hooks.recording.watching import Gradients, Passes
-from attnres_lens.hooks.transfer import to_host
 from attnres_lens.hooks.wiring import Wiring
-from attnres_lens.store import scalar_key
-
-FLUSH_SECONDS = 5.0
 
 
 class Recorder:
@@ -93,10 +88,8 @@ class Recorder:
         self._batch: Batch | None = None
         self._first_step: int | None = None
         self._last_step, self._last_record, self._consecutive = -1, -1, True
-        self._scalars: dict[int, dict[str, Any]] = {}
-        self._names: dict[str, str] = {}
+        self._logbook = Logbook()
         self._told: set[str] = set()
-        self._flushed = time.monotonic()
         self._inside = self._closed = False
 
         data = {"kind": "training batches"}
@@ -160,35 +153,20 @@ class Recorder:
             self._inside = False
         part = finish()
         clock = Clock(step, self._first_step or 0, self._consecutive, tokens_seen)
-        self._jobs.submit(partial(self._write, clock, part.leave_device(), self._take_scalars()))
+        self._jobs.submit(partial(self._write, clock, part.leave_device(), self._logbook.take()))
         self._jobs.deliver()
 
     def log(self, step: int, /, **scalars: Any) -> None:
         """Store numbers or one-value tensors under a step, without waiting for the device. Only rank 0's are kept."""
         step = self._admit(step)
-        values: dict[str, Tensor | float] = {}
-        for name, value in scalars.items():
-            if (other := self._names.setdefault(scalar_key(name), name)) != name:
-                raise InputError(f"The scalars {other!r} and {name!r} would be stored under one name. Rename one.")
-            if isinstance(value, Tensor) and value.numel() == 1:
-                value = value.to_local() if hasattr(value, "to_local") else value
-                values[name] = parameters.wide(value.detach()).reshape(()).clone()
-            elif isinstance(value, Real) or getattr(value, "shape", None) == ():
-                values[name] = float(value)
-            else:
-                raise InputError(f"rec.log takes single numbers, but {name} is {value!r:.80}.")
-        if self._scribe is not None:
-            self._scalars.setdefault(step, {}).update(values)
-            if time.monotonic() - self._flushed > FLUSH_SECONDS:
-                # The newest step waits, so that the one before it can still be logged.
-                newest = self._scalars.pop(last := max(self._scalars))
-                self.flush()
-                self._scalars[last] = newest
+        self._logbook.add(step, scalars, keep=self._ranks.writes)
+        if self._ranks.writes and self._logbook.is_due:
+            # The newest step waits, so that the one before it can still be logged.
+            self._flush(self._logbook.take(but_newest=True))
 
     def flush(self) -> None:
         """Send the scalars logged so far on their way to the run. It also happens with each record, and every 5 s."""
-        self._jobs.submit(partial(self._send, self._take_scalars(), self._first_step is not None))
-        self._jobs.deliver()
+        self._flush(self._logbook.take())
 
     def close(self) -> None:
         """Write all that is waiting, and mark the run finished. Leaving the `with` block does this."""
@@ -276,17 +254,11 @@ class Recorder:
         found = gradients.found or parameters.gradients(self._model, passes.meter.wiring, lambda _: None)
         return with_arrays(passes.meter.read(), **found)
 
-    def _take_scalars(self) -> Callable[[], Mapping[int, Mapping[str, float]]]:
-        scalars, self._scalars, self._flushed = self._scalars, {}, time.monotonic()
-        arrival = to_host({f"{step} {name}": it for step, values in scalars.items() for name, it in values.items()})
+    def _flush(self, scalars: Arrival) -> None:
+        self._jobs.submit(partial(self._send, scalars, self._first_step is not None))
+        self._jobs.deliver()
 
-        def wait() -> Mapping[int, Mapping[str, float]]:
-            host = arrival()
-            return {step: {name: float(host[f"{step} {name}"]) for name in values} for step, values in scalars.items()}
-
-        return wait
-
-    def _write(self, clock: Clock, arrival: Callable[[], Part], scalars: Callable) -> None:
+    def _write(self, clock: Clock, arrival: Callable[[], Part], scalars: Arrival) -> None:
         parts = self._ranks.gather(arrival())
         if self._scribe is not None:
             record = self._scribe.record(clock, parts)
@@ -294,7 +266,7 @@ class Recorder:
             if record is not None and self._on_record is not None:
                 self._jobs.reply(partial(self._on_record, clock.step, headline(record)))
 
-    def _send(self, scalars: Callable[[], Mapping[int, Mapping[str, float]]], begun: bool = True) -> None:
+    def _send(self, scalars: Arrival, begun: bool = True) -> None:
         """Before the loop's first step, a resumed run does not know yet which of its rows will be replaced."""
         if self._scribe is not None:
             self._scribe.outbox.add_scalars(scalars())
@@ -313,7 +285,7 @@ class Recorder:
         self._closed = True
         self._forget()
         if self._scribe is not None:
-            outbox, scalars = self._scribe.outbox, self._take_scalars()
+            outbox, scalars = self._scribe.outbox, self._logbook.take()
             self._jobs.submit(lambda: outbox.add_scalars(scalars()))
             self._jobs.submit(partial(outbox.close, state))
         self._jobs.drain()
