@@ -69,6 +69,7 @@ def test_the_demo_starts_three_schemes_alike_and_reuses_them(tmp_path, capsys):
         (["train", "missing.txt"], "no text file or folder"),
         (["train", "text.txt", "--seq-len=9999"], "need at least"),
         (["train", "text.txt", "--device=cuda:99"], "no device"),
+        (["train", "text.txt", "--d-model=30"], "Rotary attention"),
         (["capture", "oracles:ours", "--text="], "empty"),
         (["capture", "oracles:ours", "--text=a"], "two tokens"),
         (["capture", "oracles:ours", "--text=ab", "--text-file=text.txt"], "not both"),
@@ -84,10 +85,10 @@ def test_bad_input_is_one_line_and_leaves_no_run(tmp_path, capsys, arguments, me
     assert not list(tmp_path.rglob("*.zarr"))
 
 
-def test_an_impossible_model_is_refused_while_parsing(capsys):
+def test_an_unknown_option_is_named(capsys):
     with pytest.raises(SystemExit, match="2"):
-        main(["train", "text.txt", "--d-model=30"])
-    assert "Rotary attention" in capsys.readouterr().err
+        main(["train", "text.txt", "--d-modle=32"])
+    assert "--d-modle" in capsys.readouterr().err
 
 
 def test_capture_refuses_an_existing_run(capsys):

@@ -220,3 +220,8 @@ def test_the_manuals_study_is_valid(tmp_path):
     page = (Path(__file__).parent.parent / "docs" / "studies.md").read_text(encoding="utf-8")
     (text,) = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
     assert len(read_study(write_study(tmp_path, text)).trials) == 2 * 2 * 2 * 3
+
+
+def test_the_data_option_takes_what_the_file_takes():
+    assert read_study("schemes-gpu", Path("python-stdlib")).data == "python-stdlib"
+    assert read_study("schemes", Path("corpus")).data == Path("corpus")

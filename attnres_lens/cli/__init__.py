@@ -6,6 +6,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Sequence
+from contextlib import redirect_stderr
 from typing import Any
 
 import tyro
@@ -29,9 +30,7 @@ def main(args: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, kind, *rest: (
                 print(f"warning: {message}", file=sys.stderr) if kind is LensWarning else show(message, kind, *rest)
             )
-            about = "See how a transformer mixes information across depth."
-            command = tyro.extras.subcommand_cli_from_dict(COMMANDS, args=args, prog="attnres-lens", description=about)
-            return command.run() or 0
+            return _parse(args).run() or 0
     except (LensError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return BAD_INPUT
@@ -42,3 +41,21 @@ def main(args: Sequence[str] | None = None) -> int:
         return INTERRUPTED
     finally:
         signal.signal(signal.SIGTERM, handler)
+
+
+def _parse(args: Sequence[str] | None) -> Any:
+    """tyro would show a configuration's own refusal in a box, under the name of its internals."""
+    about, said = "See how a transformer mixes information across depth.", io.StringIO()
+    try:
+        with redirect_stderr(said):
+            return tyro.extras.subcommand_cli_from_dict(COMMANDS, args=args, prog="attnres-lens", description=about)
+    except SystemExit as stop:
+        cause = stop.__context__
+        while cause is not None and not isinstance(cause, LensError):
+            cause = cause.__context__
+        if cause is None:
+            raise
+        said = io.StringIO()
+        raise cause from None
+    finally:
+        sys.stderr.write(said.getvalue())

@@ -68,7 +68,7 @@ class Sweep:
     out: Path | None = None
     """The study's folder; by default named after it, in the folder of runs."""
     data: Path | None = None
-    """Train on this file or folder, instead of the study's own."""
+    """Train on this file or folder, or on python-stdlib, instead of the study's own."""
     tokenizer: str | None = None
     """Instead of the study's own; see `train`."""
     field: str | None = None

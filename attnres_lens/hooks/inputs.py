@@ -103,7 +103,9 @@ def _as_tensors(inputs: Any, tokenizer: Any) -> Tensor | Mapping[str, Any]:
             raise InputError(
                 "The input is text, but the model has no tokenizer. Give token ids, or a tokenizer (--tokenizer)."
             )
-        inputs = [list(tokenizer.encode(text)) for text in ([inputs] if isinstance(inputs, str) else inputs)]
+        # Hugging Face's would warn of a text that is too long, which gets an error of our own.
+        quiet = {"verbose": False} if hasattr(tokenizer, "model_max_length") else {}
+        inputs = [list(tokenizer.encode(text, **quiet)) for text in ([inputs] if isinstance(inputs, str) else inputs)]
     if isinstance(inputs, list | tuple) and all(isinstance(row, list | tuple) for row in inputs):
         lengths = [len(row) for row in inputs]
         if not all(lengths):

@@ -110,11 +110,11 @@ def _parse(top: dict[str, Any], path: Path, data: Path | None) -> Study:
     _require_distinct_names(trials)
     points = tuple(dict.fromkeys(it.point for it in trials))
     design = Design(tuple(arms), points, tuple(seeds), top.get("against", "arm"), _paper(top.get("paper", {}), arms))
-    own = top.get("data")
-    if own not in (None, STANDARD_LIBRARY):
-        own = path.parent / Path(own).expanduser()
+    source: Any = top.get("data") if data is None else str(data)
+    if source not in (None, STANDARD_LIBRARY):
+        source = (path.parent if data is None else Path()) / Path(source).expanduser()
     reading = DataConfig(**{key: top[key] for key in _DATA if key in top})
-    return Study(name, data or own, reading, design, tuple(trials))
+    return Study(name, source, reading, design, tuple(trials))
 
 
 def _trial(arm: str, labels: tuple[str, ...], parts: list[dict[str, Any]], shared: dict[str, Any], seed: int) -> Trial:
