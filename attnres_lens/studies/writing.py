@@ -6,9 +6,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import xarray as xr
-from filelock import FileLock
 
-from attnres_lens.store.disk import replace_file
+from attnres_lens.reporting import files, tables
 from attnres_lens.studies.figures import figure
 
 BLANK = "–"
@@ -32,14 +31,9 @@ def summary(table: xr.Dataset) -> str:
 
 def save(table: xr.Dataset, folder: Path) -> tuple[Path, Path]:
     """Write `table.csv`, with all digits, and `figure.html`, which needs no network. Earlier ones are replaced."""
-    rows = table.drop_dims("seed").to_dataframe(dim_order=["point", "arm"]).reset_index()
-    for column in ("point", "arm"):  # a spreadsheet would run these as formulas
-        rows[column] = rows[column].str.replace(r"^(?=[=+\-@\t\r])", "'", regex=True)
-    paths = folder / "table.csv", folder / "figure.html"
-    with FileLock(folder / ".results.lock"):  # shards may finish together
-        replace_file(paths[0], rows.to_csv(index=False).encode())
-        replace_file(paths[1], figure(table).to_html().encode())
-    return paths
+    rows = tables.to_csv(table.drop_dims("seed"))
+    page = figure(table).to_html()
+    return files.write(folder / "table.csv", ".csv", [rows]), files.write(folder / "figure.html", ".html", [page])
 
 
 def _cell_row(cell: xr.Dataset) -> dict[str, str]:
