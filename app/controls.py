@@ -12,6 +12,7 @@ import xarray as xr
 from folder import Folder
 
 from attnres_lens import analysis, plot
+from attnres_lens.analysis.selection import is_one_look
 
 #: Until the user chooses, the newest models are shown, each with all its seeds, as far as these allow.
 MODELS_AT_FIRST, RUNS_AT_FIRST = 6, 12
@@ -45,8 +46,7 @@ class View:
 
 def over_training(runs: Runs) -> Runs:
     """Without single looks at a model, which have no place on an axis of steps, unless there is nothing else."""
-    looks = [name for name, it in analysis.records(runs).items() if "step" not in it.coords] if runs else []
-    return {name: run for name, run in runs.items() if name not in looks} or runs
+    return {name: run for name, run in runs.items() if not is_one_look(run)} or runs
 
 
 def choose(folder: Folder) -> View:

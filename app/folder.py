@@ -8,7 +8,7 @@ import streamlit as st
 import xarray as xr
 
 from attnres_lens import store
-from attnres_lens.analysis.selection import with_all_labels
+from attnres_lens.analysis.selection import oldest_first, with_all_labels
 from attnres_lens.store.root import read_root
 
 POLL_SECONDS = 6  # each refresh takes a second or two of a core that the training may need
@@ -45,8 +45,7 @@ def read_folder(path: Path) -> Folder:
             covers[name] = _cover(str(run), stamp)
         except OSError as error:
             problems[name] = str(error)
-    order = sorted(covers, key=lambda it: (str(covers[it].attrs.get("created", "")), it))
-    return Folder(path, stamps, {it: covers[it] for it in order}, problems)
+    return Folder(path, stamps, oldest_first(covers), problems)
 
 
 @st.fragment(run_every=POLL_SECONDS)

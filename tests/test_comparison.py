@@ -117,6 +117,7 @@ def test_only_runs_that_differ_in_a_stated_seed_alone_are_grouped(records):
     runs |= {"x": run(), "y": run(), "seed0/b": run(train={"seed": 0}), "seed1/b": run(train={"seed": 1})}
     alone = {it: [it] for it in ("again", "other lr", "full", "x", "y")}
     assert group_seeds(runs) == {"a": ["a-seed10", "a-seed11"], "b": ["seed0/b", "seed1/b"]} | alone
+    assert list(group_seeds({f"=1+1-seed{it}": run(seed=it) for it in (0, 1)})) == ["=1+1"]
 
 
 def test_a_band_is_the_range_over_seeds_and_a_lost_seed_is_not_skipped():

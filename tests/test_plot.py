@@ -107,6 +107,14 @@ def test_a_long_loss_curve_is_thinned_and_keeps_its_spikes(tmp_path):
     np.testing.assert_array_equal(curve.y, values[curve.x])
 
 
+def test_a_training_loss_fades_only_behind_its_own_held_out_loss(tmp_path):
+    for name, held_out in {"both": (0, 50, 99), "plain": ()}.items():
+        with RunWriter(tmp_path / f"{name}.zarr") as writer:
+            writer.log({it: {"loss": 2.0} | ({"held_out_loss": 3.0} if it in held_out else {}) for it in range(100)})
+    dense = {it.name: it.opacity for it in al.plot.loss(al.open_runs(tmp_path)).data if len(it.x) == 100}
+    assert dense["both"] < dense["plain"] == 1
+
+
 @pytest.mark.parametrize("name", ["mixing", "dilution", "dynamics", "loss", "drift", "depth_by_step", "difference"])
 def test_a_runs_name_stays_text(seeds, name):
     quantity = {"depth_by_step": ["sink"], "difference": ["share"]}.get(name, [])

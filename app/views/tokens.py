@@ -50,7 +50,7 @@ def _tokens(runs: Runs, step: int | None) -> None:
     if found is None or not found.sizes["token"]:
         return
     token = address.number("token")
-    token = token if token is not None and token < found.sizes["token"] else found.sizes["token"] // 2
+    token = token if token is not None and token < found.sizes["token"] else _word_near_middle(found)
     with card("text", "The measured text", f"{COLORS[name][1]} Click a token."):
         draw = partial(plot.text, run, name, step, token=token, **labels)
         chart("text", draw, partial(_text, run, name, step, labels), lambda it: address.write(token=it.get("first")))
@@ -64,6 +64,11 @@ def _tokens(runs: Runs, step: int | None) -> None:
         with card("logit", "This token's logit, by source", caption):
             data = partial(_of_token, run, "token_logit_share", token, step)
             chart("logit-shares", partial(plot.logit_shares, run, token, step), data)
+
+
+def _word_near_middle(tokens: xr.Dataset) -> int:
+    labels = tokens["label"].values.tolist()
+    return min(range(len(labels)), key=lambda it: (not labels[it].strip().isalnum(), abs(it - len(labels) // 2)))
 
 
 def _labels(run: xr.DataTree, name: str) -> dict[str, str]:

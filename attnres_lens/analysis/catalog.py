@@ -10,7 +10,8 @@ from attnres_lens.analysis import dilution, structure, weights
 from attnres_lens.analysis.weights import Weights
 from attnres_lens.schema import VARIABLES, Definition
 
-Formula = Callable[[xr.Dataset], xr.DataArray | tuple[xr.DataArray, ...]]
+Values = xr.DataArray | xr.Variable
+Formula = Callable[[xr.Dataset], Values | tuple[Values, ...]]
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ def _metric(dims: str, long_name: str, text: str, formula: Formula, needs: str) 
     return Metric(Definition(tuple(dims.split()), long_name, text), formula, options)
 
 
-def _of_weights(dims: str, long_name: str, text: str, formula: Callable[[Weights], xr.DataArray]) -> Metric:
-    def both(record: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
+def _of_weights(dims: str, long_name: str, text: str, formula: Callable[[Weights], xr.Variable]) -> Metric:
+    def both(record: xr.Dataset) -> tuple[xr.Variable, xr.Variable]:
         measured = Weights.of(record)
         return formula(measured), formula(measured.uniform())
 

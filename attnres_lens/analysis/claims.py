@@ -14,7 +14,7 @@ from attnres_lens.analysis.joining import OTHER_TEXT, caveats
 from attnres_lens.analysis.regrouping import regroup
 from attnres_lens.analysis.scaling import t_quantile
 from attnres_lens.analysis.selection import Data, Run, attributes, by_name, load, record_at, records, steps
-from attnres_lens.analysis.weights import Weights, bare, mean, newest_places
+from attnres_lens.analysis.weights import Weights, mean, newest_places
 from attnres_lens.errors import InputError
 from attnres_lens.schema import SIGNIFICANT
 
@@ -54,8 +54,9 @@ class Side:
 
     def evenness(self, kind: str) -> float:
         weights = Weights.of(self.record)
-        ratio = bare(self.record["alpha_entropy"]) / xr.ufuncs.log(weights.choosing(weights.n_blocks))
-        return float(mean(ratio, (bare(self.record["reader_kind"]) == kind) & (weights.n_blocks > 1), "reader"))
+        ratio = self.record.variables["alpha_entropy"] / xr.ufuncs.log(weights.choosing(weights.n_blocks))
+        counted = (self.record.variables["reader_kind"] == kind) & (weights.n_blocks > 1)
+        return float(mean(ratio, counted, "reader"))
 
     @cached_property
     def losses(self) -> dict[str, float]:

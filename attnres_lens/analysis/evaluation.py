@@ -2,14 +2,14 @@
 
 import difflib
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 import xarray as xr
 
 from attnres_lens.analysis.catalog import METRICS, QUANTITIES
 from attnres_lens.analysis.regrouping import By, regroup
-from attnres_lens.analysis.selection import Data, Run, by_name, group, load, record_at, records, with_labels
+from attnres_lens.analysis.selection import Data, Run, by_name, group, load, record_at, with_labels
 from attnres_lens.errors import InputError, require_count
 from attnres_lens.schema import listed
 
@@ -29,13 +29,16 @@ def logged(run: Run) -> dict[str, xr.DataArray]:
 
 def inputs(run: Run, name: str) -> xr.Dataset | None:
     """The stored variables that a quantity is made from, with all coordinates, still lazy; None if absent."""
-    options = METRICS[name].needs if name in METRICS else ((name,),)
-    for holder in filter(None, (group(run, "depth"), group(run, "tokens"))):
-        for needs in options:
-            if all(it in holder.data_vars for it in needs):
-                return holder.drop_vars([it for it in holder.data_vars if it not in needs])
+    for holder in filter(None, (group(run, it) for it in ("depth", "tokens"))):
+        if needs := _needs(holder, name):
+            return holder.drop_vars([it for it in holder.data_vars if it not in needs])
     values = None if name in QUANTITIES else logged(run).get(name.removeprefix(LOGGED))
     return None if values is None else xr.Dataset({name: values.compute().dropna("step")})
+
+
+def _needs(holder: xr.Dataset, name: str) -> tuple[str, ...]:
+    options = METRICS[name].needs if name in METRICS else ((name,),)
+    return next((needs for needs in options if all(it in holder.data_vars for it in needs)), ())
 
 
 def derive(stored: xr.Dataset, name: str) -> xr.Dataset:
@@ -46,7 +49,7 @@ def derive(stored: xr.Dataset, name: str) -> xr.Dataset:
     attrs = {"long_name": about.long_name, "definition": about.text} | heads_of(stored)
     part = stored.drop_vars(list(stored.data_vars))
     results = zip((name, f"{name}_uniform"), found if isinstance(found, tuple) else (found,), strict=False)
-    ordered = {key: it.variable.transpose(..., *about.dims, missing_dims="ignore") for key, it in results}
+    ordered = {key: xr.as_variable(it).transpose(..., *about.dims, missing_dims="ignore") for key, it in results}
     part.update({key: (it.dims, it.data, dict(attrs)) for key, it in ordered.items()})
     return part.assign_coords(other_reader=part["reader"].values) if "other_reader" in part.dims else part
 
@@ -162,11 +165,17 @@ def each_at(data: Data, name: str, step: int | None, by: By | None = None) -> di
     return of_each(data, name, lambda run: at_step(run, name, step, by))
 
 
-def at_hand(runs: Mapping[str, Run], names: Iterable[str], step: int | None) -> Mapping[str, Run]:
-    """For several quantities of one step: lazy records whose labels are read once, if those hold all that is needed."""
+def at_hand(runs: Mapping[str, Run], names: Collection[str], step: int | None) -> Mapping[str, Run]:
+    """For several quantities of one step: records with all that those need, read once."""
     if not all(it in QUANTITIES and "token" not in QUANTITIES[it].dims for it in names):
         return runs
-    return {key: with_labels(record) for key, record in records(runs, step).items()} or runs
+    found = {}
+    for key, run in runs.items():
+        if (depth := group(run, "depth")) is not None:
+            needed = {it for name in names for it in _needs(depth, name)}
+            if (record := record_at(depth.drop_vars(set(depth.data_vars) - needed), step)) is not None:
+                found[key] = load(record)
+    return found or runs
 
 
 def each_over(

@@ -135,13 +135,13 @@ def _drift(run: Run, limit: int | None) -> xr.Dataset | None:
     weights, steps = Weights.of(stored), stored["step"].values
     shares = share(weights)
     first, last = (
-        mean(total(abs(shares - shares.isel(step=it)), weights.members.notnull()) / 2, weights.n_blocks > 1, "reader")
+        mean(total(abs(shares - shares.isel(step=it)), weights.seen) / 2, weights.n_blocks > 1, "reader")
         for it in (0, -1)
     )
     peak = float(last.fillna(0).max())
     since = np.flatnonzero(~(last.values <= SETTLED * peak)).max(initial=-1) + 1
     settled = float(steps[since]) if peak >= STILL and since < len(steps) - 1 else np.nan
-    first, last = (it.assign_attrs(evaluation.heads_of(stored)) for it in (first, last))
+    first.attrs = last.attrs = evaluation.heads_of(stored)
     return xr.Dataset({"from_first": first, "to_last": last, "settled_step": settled}, {"step": steps})
 
 

@@ -78,4 +78,4 @@ def _by_kind(part: xr.Dataset, values: xr.DataArray) -> xr.DataArray:
         counted = bare(part[uniform]).notnull()
     names = list(dict.fromkeys(kinds.values.tolist()))
     chosen = xr.concat([counted, *(counted & (kinds == it) for it in names)], "kind")
-    return mean(bare(values), chosen, dim).assign_coords(kind=[ALL, *names])
+    return xr.DataArray(mean(values.variable, chosen.variable, dim)).assign_coords(kind=[ALL, *names])

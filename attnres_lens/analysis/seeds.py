@@ -71,7 +71,7 @@ def _shared_name(names: Sequence[str]) -> str:
     rests = [it[len(start) :][::-1] for it in names]
     end = os.path.commonprefix(rests)[::-1].lstrip("0123456789")  # noqa: RUF071
     start = re.sub(r"(?:[-_/,. ]?seed|[-_/,. ]s)?[-_/,.= ]?\d*$", "", start)
-    return (start + end).strip("-_/,.= ") or names[0]
+    return (start + end).rstrip("-_/,.= ").lstrip("" if start else "-_/,.= ") or names[0]
 
 
 def seed_band(values: xr.DataArray, groups: Groups) -> xr.Dataset:

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Hashable, Mapping
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import xarray as xr
@@ -11,6 +11,7 @@ from attnres_lens.errors import InputError, require_count
 
 Run = xr.Dataset | xr.DataTree
 Data = Run | Mapping[str, Run]
+R = TypeVar("R", bound=Run)
 
 
 def by_name(data: Data) -> dict[str, Run]:
@@ -31,6 +32,11 @@ def is_lone(data: Data) -> bool:
 
 def attributes(run: Run) -> dict[Any, Any]:
     return (run.root if isinstance(run, xr.DataTree) else run).attrs
+
+
+def oldest_first(runs: Mapping[str, R]) -> dict[str, R]:
+    """Colours are dealt in this order, so that a new run takes none from the others."""
+    return {it: runs[it] for it in sorted(runs, key=lambda it: (str(attributes(runs[it]).get("created", "")), it))}
 
 
 def group(run: Run, name: str) -> xr.Dataset | None:
@@ -80,6 +86,15 @@ def steps(data: Data) -> list[int]:
     return sorted(map(int, set().union(*found)))
 
 
+def is_one_look(run: Run) -> bool:
+    """Whether the run is one measurement of a model, and no part of its training."""
+    depth = group(run, "depth")
+    if depth is None or "step" not in depth.dims:
+        return depth is not None and "step" not in depth.coords
+    is_recorded = "train_grad_norm" in depth or "every" in depth.attrs.get("measurement", {})
+    return depth.sizes["step"] == 1 and depth["step"].item() == 0 and not is_recorded
+
+
 def record_at(run: Run, step: int | None = None) -> xr.Dataset | None:
     """The latest record at or before `step`, or the first if all come later; None if there is none. Still lazy."""
     if step is not None:
@@ -89,9 +104,8 @@ def record_at(run: Run, step: int | None = None) -> xr.Dataset | None:
         return depth
     if not depth.sizes["step"]:
         return None
-    is_recorded = "train_grad_norm" in depth or "every" in depth.attrs.get("measurement", {})
-    if depth["step"].values.tolist() == [0] and not is_recorded:
-        return depth.isel(step=0, drop=True)  # one look at a model, which "step 0" would call untrained
+    if is_one_look(depth):
+        return depth.isel(step=0, drop=True)  # "step 0" would call the model untrained
     index = -1 if step is None else max(0, int(np.searchsorted(depth["step"], step, side="right")) - 1)
     return depth.isel(step=index)
 

@@ -73,7 +73,7 @@ def per_token(data: Data, name: str, step: int | None = None, **labels: str) -> 
         if by is not None:
             names = part["source_block" if by == "block" else "source"].values.tolist()
             seeing &= part["reader_depth"].values >= names.index(labels[by])
-        values = mean(bare(values), xr.DataArray(seeing, dims="reader"), "reader")
+        values = xr.DataArray(mean(values.variable, xr.Variable("reader", seeing), "reader"))
     if left := [str(it) for it in values.dims if it != "token"]:
         raise InputError(f"A value of {name} for each token needs a choice of {left[0]}, as in {left[0]}='embed'.")
     return found.assign(value=bare(values).assign_attrs(part[name].attrs))

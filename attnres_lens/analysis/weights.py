@@ -1,7 +1,8 @@
 """Where a reader's weight goes.
 
 The weights are alpha, per block. A run without alpha has each source's share of `|M|`, and each source is a block.
-A reader with one block has no choice, so its metrics are NaN.
+A reader with one block has no choice, so its metrics are NaN. The arrays are Variables, whose arithmetic skips the
+comparison of coordinates that would take most of the time.
 """
 
 from dataclasses import dataclass, replace
@@ -18,12 +19,12 @@ FAR = 2
 class Weights:
     """All by source, so that runs with different blocks compare: each source carries the weight of its block."""
 
-    value: xr.DataArray
-    members: xr.DataArray
+    value: xr.Variable
+    members: xr.Variable
     """How many sources of this one's block reach the reader; NaN if this one does not."""
-    blocks_back: xr.DataArray
+    blocks_back: xr.Variable
     """0 for the reader's newest block."""
-    sources_back: xr.DataArray
+    sources_back: xr.Variable
     """1 for the reader's newest source."""
 
     @classmethod
@@ -33,32 +34,37 @@ class Weights:
         newest = newest_places(record)[:, None]
         first, last = np.searchsorted(block, block), np.searchsorted(block, block, side="right") - 1
         members, blocks_back, sources_back = (
-            xr.DataArray(np.where(place <= newest, it, np.nan), dims=("reader", "source"))
+            xr.Variable(("reader", "source"), np.where(place <= newest, it, np.nan))
             for it in (np.minimum(last, newest) - first + 1, block[newest] - block, newest - place + 1)
         )
+        seen = members.notnull()
         if "alpha" in record:
-            value = bare(record["alpha"]).isel(block=xr.Variable("source", block)).astype(float)
+            value = record.variables["alpha"].isel(block=xr.Variable("source", block)).astype(float)
         else:
-            value = abs(bare(record["mixing"])).astype(float)
-            value = value / total(value, members.notnull())
-        return cls(only(value, members.notnull()), members, blocks_back, sources_back)
+            value = abs(record.variables["mixing"]).astype(float)
+            value = value / total(value, seen)
+        return cls(only(value, seen), members, blocks_back, sources_back)
 
     @cached_property
-    def n_blocks(self) -> xr.DataArray:
+    def seen(self) -> xr.Variable:
+        return self.members.notnull()
+
+    @cached_property
+    def n_blocks(self) -> xr.Variable:
         return self.blocks_back.reduce(np.fmax.reduce, "source") + 1
 
     def uniform(self) -> "Weights":
-        return replace(self, value=only(1 / self.n_blocks, self.members.notnull()))
+        return replace(self, value=only(1 / self.n_blocks, self.seen))
 
-    def on(self, sources: xr.DataArray) -> xr.DataArray:
+    def on(self, sources: xr.Variable) -> xr.Variable:
         """The weight on the blocks of these sources."""
-        return self.choosing(total(self.value / self.members, sources & self.members.notnull()))
+        return self.choosing(total(self.value / self.members, sources & self.seen))
 
-    def choosing(self, values: xr.DataArray) -> xr.DataArray:
+    def choosing(self, values: xr.Variable) -> xr.Variable:
         return only(values, self.n_blocks > 1)
 
     @property
-    def is_embedding(self) -> xr.DataArray:
+    def is_embedding(self) -> xr.Variable:
         return self.sources_back == self.sources_back.reduce(np.fmax.reduce, "source")
 
 
@@ -79,77 +85,77 @@ def block_numbers(record: xr.Dataset) -> np.ndarray:
     return np.cumsum(np.r_[False, (names[1:] != names[:-1]) | (names[1:] == "")])
 
 
-def only(values: xr.DataArray, where: xr.DataArray, other: float = np.nan) -> xr.DataArray:
-    """`values.where` for bare arrays, in a fraction of its time."""
+def only(values: xr.Variable, where: xr.Variable, other: float = np.nan) -> xr.Variable:
+    """`values.where`, in a fraction of its time."""
     dims = list(dict.fromkeys([*values.dims, *where.dims]))
-    kept, known = (it.variable.set_dims(dims).data for it in (where, values))
-    return xr.DataArray(np.where(kept, known, other), dims=dims)
+    kept, known = (it.set_dims(dims).data for it in (where, values))
+    return xr.Variable(dims, np.where(kept, known, other))
 
 
-def total(values: xr.DataArray, where: xr.DataArray, dim: str = "source") -> xr.DataArray:
+def total(values: xr.Variable, where: xr.Variable, dim: str = "source") -> xr.Variable:
     """The sum over the chosen cells: NaN if one of those is."""
     return only(values, where, 0).reduce(np.sum, dim)
 
 
-def mean(values: xr.DataArray, where: xr.DataArray, dim: str) -> xr.DataArray:
+def mean(values: xr.Variable, where: xr.Variable, dim: str) -> xr.Variable:
     count = where.sum(dim)
     return total(values, where, dim) / count.where(count > 0)
 
 
-def share(weights: Weights) -> xr.DataArray:
-    return weights.value / total(weights.value, weights.members.notnull())
+def share(weights: Weights) -> xr.Variable:
+    return weights.value / total(weights.value, weights.seen)
 
 
-def ratio_to_uniform(weights: Weights) -> xr.DataArray:
+def ratio_to_uniform(weights: Weights) -> xr.Variable:
     return weights.value * weights.n_blocks
 
 
-def locality(weights: Weights) -> xr.DataArray:
+def locality(weights: Weights) -> xr.Variable:
     return weights.on(weights.blocks_back == 0)
 
 
-def embedding_weight(weights: Weights) -> xr.DataArray:
+def embedding_weight(weights: Weights) -> xr.Variable:
     return weights.on(weights.is_embedding)
 
 
-def far_skips(weights: Weights) -> xr.DataArray:
+def far_skips(weights: Weights) -> xr.Variable:
     return weights.on((weights.blocks_back >= FAR) & ~weights.is_embedding)
 
 
-def look_back(weights: Weights) -> xr.DataArray:
-    return weights.choosing(total(share(weights) * weights.sources_back, weights.members.notnull()))
+def look_back(weights: Weights) -> xr.Variable:
+    return weights.choosing(total(share(weights) * weights.sources_back, weights.seen))
 
 
-def preference(weights: Weights) -> xr.DataArray:
+def preference(weights: Weights) -> xr.Variable:
     gaps = abs(weights.value - 1 / weights.n_blocks) / weights.members
-    return weights.choosing(total(gaps, weights.members.notnull()) / 2)
+    return weights.choosing(total(gaps, weights.seen) / 2)
 
 
-def sink(weights: Weights) -> xr.DataArray:
+def sink(weights: Weights) -> xr.Variable:
     return mean(ratio_to_uniform(weights), weights.blocks_back > 0, "reader")
 
 
-def entropy(record: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
+def entropy(record: xr.Dataset) -> tuple[xr.Variable, xr.Variable]:
     weights = Weights.of(record)
-    return weights.choosing(bare(record["alpha_entropy"])), weights.choosing(xr.ufuncs.log(weights.n_blocks))
+    return weights.choosing(record.variables["alpha_entropy"]), weights.choosing(xr.ufuncs.log(weights.n_blocks))
 
 
-def token_entropy(record: xr.Dataset) -> xr.DataArray:
-    alpha, n_blocks = bare(record["token_alpha"]).clip(min=0), bare(record["n_visible"])
-    seen = xr.DataArray(np.arange(record.sizes["block"]), dims="block") < n_blocks
+def token_entropy(record: xr.Dataset) -> xr.Variable:
+    alpha, n_blocks = record.variables["token_alpha"].clip(min=0), record.variables["n_visible"]
+    seen = xr.Variable("block", np.arange(record.sizes["block"])) < n_blocks
     return total(-alpha * xr.ufuncs.log(alpha.where(alpha != 0, 1)), seen, "block").where(n_blocks > 1)
 
 
-def effective_blocks(record: xr.Dataset) -> tuple[xr.DataArray, ...]:
+def effective_blocks(record: xr.Dataset) -> tuple[xr.Variable, ...]:
     return tuple(xr.ufuncs.exp(it) for it in entropy(record))
 
 
-def token_dependence(record: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
+def token_dependence(record: xr.Dataset) -> tuple[xr.Variable, xr.Variable]:
     weights = Weights.of(record)
     if "alpha" in record:
-        seen = xr.DataArray(np.arange(record.sizes["block"]), dims="block") < weights.n_blocks
-        ratio = total(bare(record["alpha_std"]), seen, "block")
+        seen = xr.Variable("block", np.arange(record.sizes["block"])) < weights.n_blocks
+        ratio = total(record.variables["alpha_std"], seen, "block")
     else:
-        seen = weights.members.notnull()
-        ratio = total(bare(record["mixing_std"]), seen) / total(abs(bare(record["mixing"])), seen)
+        seen = weights.seen
+        ratio = total(record.variables["mixing_std"], seen) / total(abs(record.variables["mixing"]), seen)
     return weights.choosing(ratio), weights.choosing(0 * weights.n_blocks)

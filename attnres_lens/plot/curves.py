@@ -15,7 +15,7 @@ from attnres_lens.analysis.regrouping import ALL, regroup
 from attnres_lens.analysis.selection import Data
 from attnres_lens.errors import InputError
 from attnres_lens.plot import theme
-from attnres_lens.plot.grid import Grid, Spec
+from attnres_lens.plot.grid import ROW_GAP, SUBTITLE, Grid, Spec
 from attnres_lens.plot.lines import Cast, Colors, Line, Seeds, in_rows, require_numbers
 
 Along = Literal["step", "tokens_seen"]
@@ -44,7 +44,7 @@ def history(
     reader or per source is averaged over depth.
     """
     names, cast = as_list(names), Cast(data, seeds, colors)
-    grid = Grid(in_rows(len(names)), PANEL_HEIGHT)
+    grid = Grid(in_rows(len(names)), PANEL_HEIGHT, row_gap=ROW_GAP + SUBTITLE)
     for panel, name in enumerate(names):
         parts = each_over(cast.runs, name, limit, None, {"stat": "median"} | labels)
         sample = next(iter(parts.values()))[name]
@@ -56,7 +56,8 @@ def history(
             chosen = ["mean over depth"]
         elif left:
             raise InputError(f"A curve of {name} needs a choice of {' and '.join(left)}, as in {left[0]}=….")
-        title = " · ".join([theme.heading(theme.literal(long_name(name, sample))), *chosen])
+        title = theme.heading(theme.literal(long_name(name, sample)))
+        title += theme.subtitle(" · ".join(chosen)) if chosen else ""
         _panel(grid, panel, cast.lines(parts, name), along, title, theme.axis_name(name, sample), log)
     return grid.figure()
 
@@ -85,15 +86,17 @@ def loss(data: Data, *, along: Along = "step", seeds: Seeds = False, colors: Col
     if not curves:
         raise InputError("There is no loss to plot. Log one with rec.log(step, loss=loss).")
     sparsest = min(it.values.sizes["step"] for it in next(iter(curves.values())))
-    dashes = cycle(DASHES)
+    dashes, in_front = cycle(DASHES), {it.color for it in next(iter(curves.values()))}
     for label, lines in curves.items():
-        # Beside a sparse held-out curve, the dense training loss is the background.
+        # Beside a sparse held-out curve, the dense training loss is the background, unless it is all a run has.
         is_background = label != next(iter(curves)) and min(it.values.sizes["step"] for it in lines) > 4 * sparsest
         style: Spec = {"line": {"width": 1}, "opacity": 0.35} if is_background else {"line": {"dash": next(dashes)}}
         for line in lines:
+            own: Spec = {}
             if is_background:
                 line = replace(line, values=line.values[["mean"]])
-            _draw(grid, 0, line, along, style | ({"mode": "lines"} if is_background else {}), f" · {label}")
+                own = {"mode": "lines"} | ({} if line.color in in_front else {"opacity": 1})
+            _draw(grid, 0, line, along, style | own, f" · {label}")
         if len(curves) > 1:
             grid.explain(label, style | {"mode": "lines", "line": style["line"] | {"color": theme.MUTED}})
     yaxis = _past_the_start(grid, 0) | theme.titled("loss" if len(curves) > 1 else label)

@@ -63,7 +63,7 @@ def dilution(
 ) -> go.Figure:
     """Magnitudes by depth, and what the newest source and the embedding contribute to each reader."""
     cast, grid = Cast(data, seeds, colors), Grid([3, 2], PANEL_HEIGHT)
-    found = at_hand(cast.runs, DILUTION, step)
+    found = at_hand(cast.runs, (*DILUTION, "unexplained", "unexplained_limit"), step)
     doubtful = {
         key: it["unexplained"].values > it["unexplained_limit"].values for key, it in records(found, step).items()
     }

@@ -86,6 +86,10 @@ def heading(text: str) -> str:
     return f"<b>{text[:1].upper()}{text[1:]}</b>"
 
 
+def subtitle(text: str) -> str:
+    return f" <br><span style='font-size:11px'>{text or '&nbsp;'}</span>"
+
+
 def axis_name(name: str, values: xr.DataArray) -> str:
     """The tensor, as an axis names it."""
     stat = f" ({values['stat'].item()})" if "stat" in values.coords and not values["stat"].dims else ""
@@ -104,7 +108,7 @@ def panel_title(name: str, part: xr.Dataset, note: str = "", room: int = 90) -> 
     """Whose panel it is, in at most about `room` characters, and below that its step and a note that is safe."""
     name = name if len(name) <= room else f"{name[: room // 3]}…{name[room // 3 - room + 1 :]}"
     below = " · ".join(filter(None, (at_step(part).removeprefix(" · "), note.removeprefix(" · "))))
-    return f"<b>{literal(name)}</b> <br><span style='font-size:11px'>{below or '&nbsp;'}</span>"
+    return f"<b>{literal(name)}</b>{subtitle(below)}"
 
 
 def scale_axis(log: bool, values: np.ndarray) -> dict[str, Any]:

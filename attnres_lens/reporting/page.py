@@ -14,7 +14,7 @@ import xarray as xr
 
 from attnres_lens import analysis, plot
 from attnres_lens.analysis import effects
-from attnres_lens.analysis.selection import Data, Run, by_name
+from attnres_lens.analysis.selection import Data, Run, by_name, oldest_first
 from attnres_lens.errors import InputError, LensWarning
 from attnres_lens.reporting import files, overview
 
@@ -43,7 +43,7 @@ def _page(runs: Mapping[str, Run], step: int | None) -> Iterator[str]:
     if not records:
         raise InputError("There is no record to report yet.")
     groups = analysis.group_seeds(runs)
-    colors = plot.seed_colors(groups)
+    colors = plot.seed_colors(analysis.group_seeds(oldest_first(runs)))
     has_alpha = any("alpha" in it for it in records.values())
     card = analysis.scorecard(runs, step) if has_alpha else None
     with warnings.catch_warnings():

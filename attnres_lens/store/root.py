@@ -7,6 +7,7 @@ exist for them until the file is replaced, which is atomic.
 import json
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +44,15 @@ def read_root(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 def is_run(path: Path) -> bool:
     """Whether a folder is meant as a run. A damaged one counts, so that it is reported and not passed over."""
     try:
-        return json.loads((path / METADATA).read_bytes())["attributes"].get("producer") == PRODUCER
+        return _is_ours(path, last_commit(path))
     except OSError:
         return False
+
+
+@lru_cache(maxsize=16384)  # the dashboard asks of every run at every click
+def _is_ours(path: Path, stamp: object) -> bool:
+    try:
+        return json.loads((path / METADATA).read_bytes())["attributes"].get("producer") == PRODUCER
     except (ValueError, KeyError, TypeError, AttributeError):
         return True
 
