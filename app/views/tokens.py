@@ -67,8 +67,9 @@ def _tokens(runs: Runs, step: int | None) -> None:
 
 
 def _word_near_middle(tokens: xr.Dataset) -> int:
-    labels = tokens["label"].values.tolist()
-    return min(range(len(labels)), key=lambda it: (not labels[it].strip().isalnum(), abs(it - len(labels) // 2)))
+    labels, places = tokens["label"].values.tolist(), tokens["token_position"].values
+    middle = (places.max() + 1) // 2
+    return min(range(len(labels)), key=lambda it: (not labels[it].strip().isalnum(), abs(places[it] - middle)))
 
 
 def _labels(run: xr.DataTree, name: str) -> dict[str, str]:

@@ -44,8 +44,8 @@ def history(
     reader or per source is averaged over depth.
     """
     names, cast = as_list(names), Cast(data, seeds, colors)
-    grid = Grid(in_rows(len(names)), PANEL_HEIGHT, row_gap=ROW_GAP + SUBTITLE)
-    for panel, name in enumerate(names):
+    panels = []
+    for name in names:
         parts = each_over(cast.runs, name, limit, None, {"stat": "median"} | labels)
         sample = next(iter(parts.values()))[name]
         require_numbers(name, sample)
@@ -57,8 +57,12 @@ def history(
         elif left:
             raise InputError(f"A curve of {name} needs a choice of {' and '.join(left)}, as in {left[0]}=….")
         title = theme.heading(theme.literal(long_name(name, sample)))
-        title += theme.subtitle(" · ".join(chosen)) if chosen else ""
-        _panel(grid, panel, cast.lines(parts, name), along, title, theme.axis_name(name, sample), log)
+        panels.append((cast.lines(parts, name), title, " · ".join(chosen), theme.axis_name(name, sample)))
+    has_subtitles = len(panels) > 1 and any(note for _, _, note, _ in panels)  # one line would not hold them
+    grid = Grid(in_rows(len(names)), PANEL_HEIGHT, row_gap=ROW_GAP + SUBTITLE * has_subtitles)
+    for panel, (lines, title, note, axis) in enumerate(panels):
+        title += theme.subtitle(note) if has_subtitles else note and f" · {note}"
+        _panel(grid, panel, lines, along, title, axis, log)
     return grid.figure()
 
 
