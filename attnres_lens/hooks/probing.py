@@ -13,6 +13,7 @@ from attnres_lens.hooks import parameters, sharding
 from attnres_lens.hooks.guards import borrowed
 from attnres_lens.hooks.inputs import Batch, default_loss
 from attnres_lens.hooks.meter import Meter, Options, Reading, with_arrays
+from attnres_lens.hooks.misfits import explained
 from attnres_lens.hooks.wiring import Wiring
 
 #: Gradients of a mean loss underflow float16. The first of these factors that does not overflow is used.
@@ -49,7 +50,8 @@ def _probe(model: nn.Module, batch: Batch, wiring: Wiring, options: Options, sca
         if options.grads and (main := call.main).is_floating_point():
             call = call.map(lambda it: it.detach().requires_grad_() if it is main else it)
         meter.begin(call)
-        output = model(*call.args, **call.kwargs)
+        with explained(model, call):
+            output = model(*call.args, **call.kwargs)
         embedding = meter.embedding
         meter.end(output)
         loss = _loss(output, batch, options)

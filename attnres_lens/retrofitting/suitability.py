@@ -12,6 +12,7 @@ from attnres_lens.hooks.auditing.evidence import Evidence
 from attnres_lens.hooks.calls import Call, arguments, pick, tensors
 from attnres_lens.hooks.finding.resolution import declared
 from attnres_lens.hooks.guards import borrowed
+from attnres_lens.hooks.misfits import explained
 from attnres_lens.hooks.parameters import wide
 from attnres_lens.hooks.wiring import Reader, Wiring
 from attnres_lens.schema import listed
@@ -66,7 +67,7 @@ def _is_norm(module: nn.Module, like: Tensor | None) -> bool:
 
 def output_of(model: nn.Module, call: Call) -> Tensor:
     """The logits, or whatever comes first."""
-    with borrowed(model), torch.no_grad():
+    with borrowed(model), torch.no_grad(), explained(model, call):
         output = model(*call.args, **call.kwargs)
     return next(it for _, it in tensors(output) if it.is_floating_point() and it.ndim)
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from attnres_lens.hooks.calls import Call
 from attnres_lens.hooks.guards import borrowed
+from attnres_lens.hooks.misfits import explained
 from attnres_lens.hooks.operations import Operations
 from attnres_lens.hooks.taps import Taps
 from attnres_lens.hooks.wiring import Source, Tap, Wiring
@@ -30,7 +31,7 @@ def tapped_where_made(model: nn.Module, wiring: Wiring, call: Call) -> Wiring:
 
     operations = Operations(lambda _, result: results.append((result, result._version)))
     taps = Taps(model, wiring, see, sources_first=True)
-    with borrowed(model), torch.no_grad(), taps.attached(), operations:
+    with borrowed(model), torch.no_grad(), taps.attached(), explained(model, call), operations:
         taps.begin()
         model(*call.args, **call.kwargs)
     if not numbers:

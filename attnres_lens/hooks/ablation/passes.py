@@ -13,6 +13,7 @@ from attnres_lens.errors import WiringError
 from attnres_lens.hooks import parameters
 from attnres_lens.hooks.calls import Call
 from attnres_lens.hooks.guards import borrowed
+from attnres_lens.hooks.misfits import explained
 from attnres_lens.hooks.rows import spans
 from attnres_lens.hooks.sampling import Grid
 from attnres_lens.hooks.solver import rounding_limit, solve
@@ -113,7 +114,7 @@ class EditedPass:
         self._real: Bool[Tensor, "batch pos"] | None = None
         taps = Taps(model, wiring, self._see, sources_first=True)
         call = call.map(lambda it: it.clone() if it.is_floating_point() else it)  # the input may be the embedding
-        with borrowed(model), torch.set_grad_enabled(grads), taps.attached():
+        with borrowed(model), torch.set_grad_enabled(grads), taps.attached(), explained(model, call):
             taps.begin()
             self.output = model(*call.args, **call.kwargs)
 

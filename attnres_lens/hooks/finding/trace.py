@@ -15,6 +15,7 @@ from attnres_lens.hooks.calls import Call, arguments, pick, tensors
 from attnres_lens.hooks.finding import stand_ins
 from attnres_lens.hooks.finding.graph import Edge, edge_of
 from attnres_lens.hooks.guards import attributes_kept, borrowed
+from attnres_lens.hooks.misfits import explained
 from attnres_lens.hooks.operations import Operations
 from attnres_lens.hooks.wiring import Key, Side
 
@@ -86,7 +87,8 @@ def trace(model: nn.Module, call: Call, overrides: Overrides | None = None) -> T
             return _trace(model, attempt, upcast, overrides or {})
         except Exception:  # a fixed input size, or a half-only kernel; the last attempt shows any true fault
             continue
-    return _trace(model, *attempts[-1], overrides or {})
+    with explained(model, attempts[-1][0]):
+        return _trace(model, *attempts[-1], overrides or {})
 
 
 def _trace(model: nn.Module, call: Call, upcast: bool, overrides: Overrides) -> Trace:
