@@ -12,7 +12,6 @@ import xarray as xr
 from folder import Folder
 
 from attnres_lens import analysis, plot
-from attnres_lens.analysis.selection import is_one_look
 
 #: Until the user chooses, the newest models are shown, each with all its seeds, as far as these allow.
 MODELS_AT_FIRST, RUNS_AT_FIRST = 6, 12
@@ -42,11 +41,6 @@ class View:
         if not self.seeds or not self.runs:
             return self.runs
         return {names[0]: self.runs[names[0]] for names in analysis.group_seeds(self.runs).values()}
-
-
-def over_training(runs: Runs) -> Runs:
-    """Without single looks at a model, which have no place on an axis of steps, unless there is nothing else."""
-    return {name: run for name, run in runs.items() if not is_one_look(run)} or runs
 
 
 def choose(folder: Folder) -> View:

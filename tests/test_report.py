@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from oracles import ours, tokens
+from oracles import next_token_loss, ours, tokens
 
 import attnres_lens as al
 from attnres_lens.cli import main
@@ -76,6 +76,22 @@ def test_an_export_has_a_row_for_every_value(folder, tmp_path, monkeypatch):
     assert len(per_token) == 2 * 10 * 7 and per_token["token_text"][0] == "'="
 
 
+def test_a_live_run_keeps_its_loss_beside_a_capture(tmp_path):
+    model, logged = ours("standard"), [5.0, 4.0, 3.5]
+    with al.Recorder(model, tmp_path / "mine.zarr", every=2) as rec:
+        for step, loss in enumerate(logged):
+            with rec.step(step):
+                next_token_loss(model, tokens()).backward()
+            rec.log(step, loss=loss)
+    al.save_run({0: al.capture(model, tokens())}, tmp_path / "theirs.zarr")
+    runs, theirs = al.open_runs(tmp_path), next_token_loss(model, tokens()).item()
+    for figure in (al.plot.dynamics(runs), al.plot.loss(runs)):
+        assert [list(it.y) for it in figure.data if it.xaxis in (None, "x")] == [logged]
+    table = pd.read_csv(export(runs, "loss", tmp_path / "loss.csv")).groupby("run")["loss"].agg(list)
+    assert table.to_dict() == {"mine": logged, "theirs": [pytest.approx(theirs)]}
+    assert al.analysis.history(runs["mine"], "loss").values.tolist() == logged
+
+
 def test_text_stays_text_and_numbers_stay_numbers():
     texts = ["=1+1", "+1", "-1", "@x", " =1", "\t1", "'a", 'a,"b"\nc', "007"]
     values = xr.DataArray(-np.arange(1.0, 10), {"run": texts}, name="=name")
@@ -102,6 +118,7 @@ def test_bad_input_is_named_and_no_file_is_harmed(folder, tmp_path, capsys):
     (tmp_path / "train.py").write_text("kept")
     cases = {
         "not a .html file": ["report", folder, "-o", tmp_path / "train.py"],
+        "cannot end in .pdf": ["report", folder, "-o", tmp_path / "r.pdf"],
         "no run at or below": ["report", folder, tmp_path, "-o", tmp_path / "r.html"],
         "no folder of runs": ["report", tmp_path / "absent", "-o", tmp_path / "r.html"],
         "Closest: alpha": ["export", "alhpa", folder, "-o", tmp_path / "a.csv"],

@@ -5,12 +5,13 @@ from functools import partial
 import address
 import markup
 from cards import card, chart, remembered
-from controls import Runs, View, choose_step, over_training, toolbar
+from controls import Runs, View, choose_step, toolbar
 
 from attnres_lens import analysis, plot
 from attnres_lens.analysis import QUANTITIES
 from attnres_lens.analysis.evaluation import LIMIT, LOGGED, inputs, logged
 from attnres_lens.analysis.regrouping import By
+from attnres_lens.analysis.selection import over_training
 from attnres_lens.reporting import tables
 from views.mixing import BY
 

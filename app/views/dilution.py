@@ -5,9 +5,10 @@ from functools import partial
 import address
 import markup
 from cards import card, chart
-from controls import View, choose_step, over_training, toolbar
+from controls import View, choose_step, toolbar
 
 from attnres_lens import analysis, plot
+from attnres_lens.analysis.selection import over_training
 from attnres_lens.plot.profiles import DILUTION, DYNAMICS, GRADIENTS
 from attnres_lens.reporting import tables
 

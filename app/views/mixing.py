@@ -10,10 +10,11 @@ import address
 import markup
 import streamlit as st
 from cards import card, chart
-from controls import Runs, View, choose_step, over_training, toolbar
+from controls import Runs, View, choose_step, toolbar
 
 from attnres_lens import analysis, plot
 from attnres_lens.analysis.evaluation import inputs
+from attnres_lens.analysis.selection import over_training
 from attnres_lens.reporting import tables
 
 RUNS_AT_ONCE = 4

@@ -31,8 +31,15 @@ def inputs(run: Run, name: str) -> xr.Dataset | None:
     """The stored variables that a quantity is made from, with all coordinates, still lazy; None if absent."""
     for holder in filter(None, (group(run, it) for it in ("depth", "tokens"))):
         if needs := _needs(holder, name):
+            # A live record has no loss of its own: only the loop knows it, and logs it.
+            if name == "loss" and name in logged(run) and holder[name].isnull().all():
+                return _logged_as(run, name)
             return holder.drop_vars([it for it in holder.data_vars if it not in needs])
-    values = None if name in QUANTITIES else logged(run).get(name.removeprefix(LOGGED))
+    return None if name in QUANTITIES else _logged_as(run, name)
+
+
+def _logged_as(run: Run, name: str) -> xr.Dataset | None:
+    values = logged(run).get(name.removeprefix(LOGGED))
     return None if values is None else xr.Dataset({name: values.compute().dropna("step")})
 
 

@@ -86,6 +86,11 @@ def steps(data: Data) -> list[int]:
     return sorted(map(int, set().union(*found)))
 
 
+def over_training(runs: Mapping[str, R]) -> dict[str, R]:
+    """Without single looks at a model, which have no place on an axis of steps, unless there is nothing else."""
+    return {name: run for name, run in runs.items() if not is_one_look(run)} or dict(runs)
+
+
 def is_one_look(run: Run) -> bool:
     """Whether the run is one measurement of a model, and no part of its training."""
     depth = group(run, "depth")

@@ -12,7 +12,7 @@ import xarray as xr
 from attnres_lens.analysis.evaluation import LIMIT, as_list, each_over, long_name, losses
 from attnres_lens.analysis.queries import each_drift
 from attnres_lens.analysis.regrouping import ALL, regroup
-from attnres_lens.analysis.selection import Data
+from attnres_lens.analysis.selection import Data, over_training
 from attnres_lens.errors import InputError
 from attnres_lens.plot import theme
 from attnres_lens.plot.grid import ROW_GAP, SUBTITLE, Grid, Spec
@@ -113,7 +113,8 @@ def main_loss(grid: Grid, panel: int, cast: Cast) -> None:
     curves = _losses(cast)
     label = max(curves, key=lambda it: len(curves[it]), default="loss")
     for line in curves.get(label, []):
-        _draw(grid, panel, line, "step", {"showlegend": False, "mode": "lines"}, points=MAX_POINTS // 3)
+        mode = "lines" if line.values.sizes["step"] > 1 else "markers"
+        _draw(grid, panel, line, "step", {"showlegend": False, "mode": mode}, points=MAX_POINTS // 3)
     grid.frame(panel, theme.heading("loss"), theme.titled("step"), _past_the_start(grid, panel) | theme.titled(label))
     if not curves:
         grid.note(panel, "no loss over steps")
@@ -133,7 +134,7 @@ def _past_the_start(grid: Grid, panel: int) -> Spec:
 def _losses(cast: Cast, along: Along = "step") -> dict[str, list[Line]]:
     """By a label that is safe for plotly, the sparsest first."""
     parts: dict[str, dict[str, xr.Dataset]] = {}
-    for key, run in cast.runs.items():
+    for key, run in over_training(cast.runs).items():
         for label, part in losses(run, along == "tokens_seen").items():
             parts.setdefault(theme.literal(label), {})[key] = part
     order = sorted(parts, key=lambda label: np.median([it.sizes["step"] for it in parts[label].values()]))

@@ -4,7 +4,10 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from attnres_lens.errors import OccupiedError
+from attnres_lens.errors import InputError, OccupiedError
+
+#: Other endings that do not mislead.
+ALSO = {".html": (".htm",), ".csv": (".txt",)}
 
 
 def write(path: str | os.PathLike[str], suffix: str, pieces: Iterable[str]) -> Path:
@@ -12,6 +15,10 @@ def write(path: str | os.PathLike[str], suffix: str, pieces: Iterable[str]) -> P
     path = Path(path).expanduser()
     if path.exists() and (path.suffix.lower() != suffix or not path.is_file()):
         raise OccupiedError(f"{path} exists and is not a {suffix} file, so it is not replaced. Choose another path.")
+    if path.suffix.lower() not in ("", suffix, *ALSO[suffix]):
+        raise InputError(
+            f"This is written as {suffix[1:].upper()}, so its name cannot end in {path.suffix}. Use {suffix}."
+        )
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:

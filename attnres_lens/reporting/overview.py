@@ -21,7 +21,7 @@ def describe(run: Run, step: int | None = None) -> dict[str, str]:
     model, record = attributes(run).get("model", {}), record_at(run, step)
     kind, loss = _loss(run, record, step)
     return {
-        "model": model.get("name") or "",
+        "model": model.get("name") or model.get("class") or "",
         "scheme": "" if record is None else _scheme(run, record),
         "parameters": f"{model['n_parameters']:,}" if "n_parameters" in model else "",
         "sublayers": "" if record is None else str(record.sizes["source"] - 1),

@@ -11,7 +11,7 @@ import xarray as xr
 from attnres_lens.analysis import effects, evaluation
 from attnres_lens.analysis.catalog import QUANTITIES
 from attnres_lens.analysis.regrouping import By
-from attnres_lens.analysis.selection import Data, Run, by_name, group, load, record_at, with_labels
+from attnres_lens.analysis.selection import Data, Run, by_name, group, load, over_training, record_at, with_labels
 from attnres_lens.errors import InputError
 from attnres_lens.reporting import files
 from attnres_lens.schema import ABLATION_PREFIX
@@ -60,7 +60,7 @@ def of_losses(data: Data) -> str:
 
 
 def _losses(data: Data) -> Iterator[Mapping[str, xr.Dataset]]:
-    for key, run in by_name(data).items():
+    for key, run in over_training(by_name(data)).items():
         yield from ({key: it.assign(kind_of_loss=label)} for label, it in evaluation.losses(run).items())
 
 
@@ -76,9 +76,6 @@ def export(data: Data, name: str, path: str | os.PathLike[str], step: int | None
         whole = {key: load(it) for key in found if step is None and (it := group(runs[key], name)) is not None}
         return files.write(path, ".csv", [to_csv(found | {key: it.drop_vars("digest") for key, it in whole.items()})])
     stored = evaluation.of_each(runs, name, lambda run: evaluation.inputs(run, name))
-    is_logged = name == "loss" and any(name in evaluation.logged(it) for it in runs.values())
-    if is_logged and all(it[name].isnull().all() for it in stored.values()):  # a live record has no loss of its own
-        return export(runs, evaluation.LOGGED + name, path, step)
     parts = (part.assign_coords(run=key) for key, it in stored.items() for part in _parts(runs[key], it, name, step))
     return files.write(path, ".csv", (_text(_frame(it), header=not n) for n, it in enumerate(parts)))
 
