@@ -71,6 +71,13 @@ def read_json_lines(path: Path, field: str) -> Iterator[str]:
             yield text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def require_characters(text: str) -> str:
+    """An argument in another encoding than the terminal's reaches Python as lone surrogates."""
+    if bad := _SURROGATE.search(text):
+        raise InputError(f"The text is not valid Unicode, at character {bad.start()}. Give it as UTF-8.")
+    return text
+
+
 class ByteTokenizer:
     """One token per UTF-8 byte."""
 

@@ -1,6 +1,7 @@
 """Reading a study's file, and training it."""
 
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import xarray as xr
@@ -118,6 +120,15 @@ def test_the_plan_gives_the_cost_and_trains_nothing(tmp_path, capsys):
     assert not (tmp_path / "out").exists()
 
 
+def test_the_table_follows_a_new_baseline_and_new_numbers_of_the_paper(tmp_path, unbroken):
+    out, first = shutil.copytree(unbroken, tmp_path / "out"), 'standard = { residual = "standard" }\n'
+    edited = STUDY.replace(first, "") + first + "[paper.loss]\nstandard = 1.5\n"
+    assert main(command(write_study(tmp_path, edited), out)) == 0
+    before, after = (pd.read_csv(it / "table.csv").set_index("arm") for it in (unbroken, out))
+    assert after.loc["standard", "change"] == pytest.approx(-before.loc["全 🙂", "change"])
+    assert after.loc["standard", "paper_loss"] == 1.5
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [("steps = 30", "steps = 31", "another steps"), ("seeds = [0, 1]", "seeds = [0]", "not in this study")],
@@ -223,5 +234,6 @@ def test_the_manuals_study_is_valid(tmp_path):
 
 
 def test_the_data_option_takes_what_the_file_takes():
-    assert read_study("schemes-gpu", Path("python-stdlib")).data == "python-stdlib"
-    assert read_study("schemes", Path("corpus")).data == Path("corpus")
+    assert read_study("schemes-gpu", "python-stdlib").data == "python-stdlib"
+    assert read_study("schemes-gpu", "./python-stdlib").data == Path("python-stdlib")
+    assert read_study("schemes", "corpus").data == Path("corpus")

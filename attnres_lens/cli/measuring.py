@@ -1,7 +1,9 @@
 """The commands that measure a model: `capture` and `audit`."""
 
 import json
+import math
 import re
+import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -94,11 +96,13 @@ class Capture(Measuring):
         run = open_run(out)
         last, count = analysis.record_at(run), run["depth"].sizes["step"]
         assert last is not None
+        tokens, loss = int(last["n_tokens"]), float(last["loss"])
+        said = f" loss {loss:.4f}," if self.grads or not math.isnan(loss) else ""
         print(
             f"{out}: {count} record{'s' * (count > 1)} of {last.sizes['source']} sources "
-            f"on {int(last['n_tokens'])} tokens; loss {float(last['loss']):.4f}, "
+            f"on {tokens} token{'s' * (tokens > 1)};{said} "
             f"at most {float(last['unexplained'].max()):.1g} unexplained.\n"
-            f"See it with: attnres-lens dashboard {out.parent}"
+            f"See it with: attnres-lens dashboard {shlex.quote(str(out.parent))}"
         )
 
 

@@ -4,6 +4,7 @@ import re
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tyro.conf import OmitArgPrefixes, Positional
 
@@ -11,6 +12,9 @@ from attnres_lens import launch
 from attnres_lens.errors import InputError
 from attnres_lens.models.config import ModelConfig
 from attnres_lens.training.config import DataConfig, RetrofitConfig, TrainConfig
+
+if TYPE_CHECKING:
+    from attnres_lens.studies.design import Design
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +71,7 @@ class Sweep:
     """A TOML file, or one of schemes, block-size, scaling and depth-width; with -gpu added, their size for a GPU."""
     out: Path | None = None
     """The study's folder; by default named after it, in the folder of runs."""
-    data: Path | None = None
+    data: str | None = None
     """Train on this file or folder, or on python-stdlib, instead of the study's own."""
     tokenizer: str | None = None
     """Instead of the study's own; see `train`."""
@@ -103,7 +107,7 @@ class Sweep:
                 return 0
             failed = sweep.train_all(jobs, device)
         if self.results or (self.shard == "1/1" and any(job.is_finished() for job in jobs)):
-            _show_results(folder)
+            _show_results(folder, study.design)
         elif not failed:
             print("When all shards have ended, --results in place of --shard shows the table.")
         if failed:
@@ -111,10 +115,11 @@ class Sweep:
         return 1 if failed else 0
 
 
-def _show_results(folder: Path) -> None:
+def _show_results(folder: Path, design: "Design") -> None:
     from attnres_lens import studies
+    from attnres_lens.studies.results import table_under
 
-    table = studies.table(folder)
+    table = table_under(folder, design)
     print(f"\n{studies.summary(table)}\n")
     print("Wrote {} and {}.".format(*studies.save(table, folder)))
 

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from attnres_lens.errors import InputError
 from attnres_lens.hooks.calls import Call, pick
+from attnres_lens.text import require_characters
 
 IGNORED = -100
 
@@ -105,7 +106,8 @@ def _as_tensors(inputs: Any, tokenizer: Any) -> Tensor | Mapping[str, Any]:
             )
         # Hugging Face's would warn of a text that is too long, which gets an error of our own.
         quiet = {"verbose": False} if hasattr(tokenizer, "model_max_length") else {}
-        inputs = [list(tokenizer.encode(text, **quiet)) for text in ([inputs] if isinstance(inputs, str) else inputs)]
+        texts = [inputs] if isinstance(inputs, str) else inputs
+        inputs = [list(tokenizer.encode(require_characters(text), **quiet)) for text in texts]
     if isinstance(inputs, list | tuple) and all(isinstance(row, list | tuple) for row in inputs):
         lengths = [len(row) for row in inputs]
         if not all(lengths):

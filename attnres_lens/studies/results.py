@@ -58,10 +58,14 @@ def table(source: Source) -> xr.Dataset:
     `NAME_low` and `NAME_high` bound a 95% interval; for `loss` and `change`, Student's over two seeds or more.
     Unfinished runs are left out. A run that diverged makes its mean NaN, so that losing a seed cannot improve an arm.
     """
+    return table_under(source, None)
+
+
+def table_under(source: Source, design: Design | None) -> xr.Dataset:
+    """Without a design, under the newest run's: a study may have grown since its first runs were made."""
     runs = _one_study(source)
-    # A study may have grown since its first runs were made.
     newest = max(runs.values(), key=lambda it: it.attrs["created"]).attrs["config"]
-    design = Design(**newest["design"])
+    design = design or Design(**newest["design"])
     result = _by_seed(runs, design)
     losses, finished = result["seed_loss"], result["finished"]
     result["n_seeds"] = finished.sum("seed")

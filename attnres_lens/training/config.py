@@ -1,5 +1,6 @@
 """The settings of a training run."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -30,8 +31,8 @@ class RetrofitConfig:
     """With --tune all, the peak learning rate of the pretrained weights. --lr is that of the queries."""
 
     def __post_init__(self) -> None:
-        if not self.pretrained_lr > 0:
-            raise InputError(f"pretrained_lr must be above 0; got {self.pretrained_lr}.")
+        if not 0 < self.pretrained_lr < math.inf:
+            raise InputError(f"pretrained_lr must be finite and above 0; got {self.pretrained_lr}.")
         if self.retrofit is None and self.tune != "queries":
             raise InputError("--tune needs --retrofit.")
         if self.tune != "all" and self.pretrained_lr != RetrofitConfig.pretrained_lr:
@@ -78,8 +79,10 @@ class TrainConfig:
             "checkpoint_every": 1,
         }.items():
             require_count(name, getattr(self, name), least)
-        if not (self.lr > 0 and self.clip > 0 and self.weight_decay >= 0):
+        if self.seed >= 2**63:
+            raise InputError(f"seed must be below 2**63; got {self.seed}.")
+        if not (0 < self.lr < math.inf and self.clip > 0 and 0 <= self.weight_decay < math.inf):
             raise InputError(
-                f"lr and clip must be above 0, and weight_decay at least 0; "
+                f"lr and clip must be above 0, weight_decay at least 0, and lr and weight_decay finite; "
                 f"got {self.lr}, {self.clip} and {self.weight_decay}."
             )

@@ -58,7 +58,7 @@ class Study:
     """Seeds vary fastest, so that every n-th trial makes a slice of about the same cost."""
 
 
-def read_study(study: str, data: Path | None = None, overrides: Mapping[str, Any] | None = None) -> Study:
+def read_study(study: str, data: str | None = None, overrides: Mapping[str, Any] | None = None) -> Study:
     """A TOML file, or a shipped study by name. `data` and `overrides` replace its own top-level keys."""
     shipped = {it.stem: it for it in sorted(SHIPPED.glob("*.toml"))}
     path = Path(study).expanduser()
@@ -84,7 +84,7 @@ def parse_shard(text: str) -> slice:
     return slice(int(found[1]) - 1, None, int(found[2]))
 
 
-def _parse(top: dict[str, Any], path: Path, data: Path | None) -> Study:
+def _parse(top: dict[str, Any], path: Path, data: str | None) -> Study:
     if misplaced := [name for name in top if name in _SETTINGS]:
         raise InputError(f"{misplaced[0]} belongs under [settings].")
     top = _checked(top, _TOP, "at the top")
@@ -110,7 +110,7 @@ def _parse(top: dict[str, Any], path: Path, data: Path | None) -> Study:
     _require_distinct_names(trials)
     points = tuple(dict.fromkeys(it.point for it in trials))
     design = Design(tuple(arms), points, tuple(seeds), top.get("against", "arm"), _paper(top.get("paper", {}), arms))
-    source: Any = top.get("data") if data is None else str(data)
+    source: Any = top.get("data") if data is None else data
     if source not in (None, STANDARD_LIBRARY):
         source = (path.parent if data is None else Path()) / Path(source).expanduser()
     reading = DataConfig(**{key: top[key] for key in _DATA if key in top})
