@@ -14,20 +14,24 @@ from attnres_lens.errors import (
 )
 
 if TYPE_CHECKING:
-    from attnres_lens import analysis, models, plot, reporting
+    from attnres_lens import analysis, models, plot, reporting, studies
     from attnres_lens.hooks.ablation.ablating import ablate
     from attnres_lens.hooks.auditing.checks import audit
+    from attnres_lens.hooks.auditing.report import Audit, Departure
     from attnres_lens.hooks.capturing import capture, find_wiring
     from attnres_lens.hooks.recording.lightning_callback import LightningCallback
     from attnres_lens.hooks.recording.recorder import Recorder
     from attnres_lens.hooks.recording.trainer_callback import TrainerCallback
     from attnres_lens.hooks.wiring import Reader, Source, Wiring
     from attnres_lens.loading import load_model
-    from attnres_lens.retrofitting.handle import retrofit
+    from attnres_lens.retrofitting.handle import Retrofit, retrofit
     from attnres_lens.series import capture_checkpoints
     from attnres_lens.store import open_run, open_runs, save_ablation, save_run
 
+__version__ = "0.1.0"
 __all__ = [
+    "Audit",
+    "Departure",
     "InputError",
     "LensError",
     "LensWarning",
@@ -36,6 +40,7 @@ __all__ = [
     "OccupiedError",
     "Reader",
     "Recorder",
+    "Retrofit",
     "Source",
     "StoreError",
     "TrainerCallback",
@@ -56,14 +61,18 @@ __all__ = [
     "retrofit",
     "save_ablation",
     "save_run",
+    "studies",
 ]
 
 __getattr__ = lazy.exports(
     __name__,
     {
+        "Audit": ".hooks.auditing.report",
+        "Departure": ".hooks.auditing.report",
         "LightningCallback": ".hooks.recording.lightning_callback",
         "Reader": ".hooks.wiring",
         "Recorder": ".hooks.recording.recorder",
+        "Retrofit": ".retrofitting.handle",
         "Source": ".hooks.wiring",
         "TrainerCallback": ".hooks.recording.trainer_callback",
         "Wiring": ".hooks.wiring",
@@ -82,6 +91,7 @@ __getattr__ = lazy.exports(
         "retrofit": ".retrofitting.handle",
         "save_ablation": ".store",
         "save_run": ".store",
+        "studies": ".studies",
     },
 )
 

@@ -20,6 +20,8 @@ from attnres_lens.errors import InputError, require_count
 from attnres_lens.models import Transformer, depth_attention
 from attnres_lens.models.sublayers import Positions
 
+__all__ = ["Pipeline"]
+
 #: What one stage leaves for its rank's next: a list of blocks per micro-batch. Stages take micro-batches in order.
 Cache = deque[list[Tensor]]
 

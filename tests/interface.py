@@ -10,12 +10,14 @@ from pathlib import Path
 from attnres_lens import cli, schema
 
 PINNED = Path(__file__).parent / "data" / "interface.txt"
-PACKAGES = ("", ".analysis", ".models", ".plot", ".reporting", ".studies")
+PACKAGES = ("", ".analysis", ".models", ".pipeline", ".plot", ".reporting", ".studies")
+#: Modules of the package call these on each other, and only `al.retrofit` makes a `Retrofit`.
+INTERNAL = ("al.Retrofit(", "al.Wiring.complete", "al.Wiring.reach", "al.models.Transformer.features")
 
 
-def signature(name, function):
+def signature(name, function, is_method=False):
     yield name
-    for place, it in enumerate(it for it in inspect.signature(function).parameters.values() if it.name != "self"):
+    for place, it in enumerate(list(inspect.signature(function).parameters.values())[is_method:]):
         where = {it.KEYWORD_ONLY: "keyword", it.VAR_KEYWORD: "**", it.VAR_POSITIONAL: "*"}.get(it.kind, place)
         default = f"={it.default!r}" if it.default is not it.empty else "" if "*" in str(where) else " required"
         yield f"{name}({where}: {it.name}{default})"
@@ -25,17 +27,17 @@ def of_class(name, kind):
     if issubclass(kind, BaseException):
         yield from (f"{name} is a {it.__name__}" for it in kind.__mro__[1:-3])
         return
-    yield from signature(name, kind.__init__)
+    yield from signature(name, kind.__init__, True)
     for key, member in vars(kind).items():
         if not key.startswith("_") and (inspect.isfunction(member) or isinstance(member, property)):
-            yield from signature(f"{name}.{key}", member) if callable(member) else [f"{name}.{key}"]
+            yield from signature(f"{name}.{key}", member, True) if callable(member) else [f"{name}.{key}"]
 
 
 def facts():
-    from attnres_lens.hooks.auditing.report import Audit, Departure
-    from attnres_lens.pipeline import Pipeline
-    from attnres_lens.retrofitting.handle import Retrofit
+    return (it for it in _facts() if not it.startswith(INTERNAL))
 
+
+def _facts():
     for suffix in PACKAGES:
         package = importlib.import_module(f"attnres_lens{suffix}")
         for key in package.__all__:
@@ -44,18 +46,14 @@ def facts():
                 yield from of_class(name, value)
             else:
                 yield from signature(name, value) if callable(value) else [name]
-    for kind in (Audit, Departure):
-        yield from of_class(kind.__name__, kind)
-    yield from of_class("Pipeline", Pipeline)
-    for method in ("save", "load", "remove"):
-        yield from signature(f"Retrofit.{method}", getattr(Retrofit, method))
-    for table in (schema.VARIABLES, schema.COORDINATES, schema.ABLATION):
+    yield from (f"ablation variable {name}" for name in schema.ABLATION)
+    for table in (schema.VARIABLES, schema.COORDINATES):
         yield from (f"variable {name} {' '.join(it.dims)}".strip() for name, it in table.items())
     yield from (f"quantity {it}" for it in importlib.import_module("attnres_lens.analysis").QUANTITIES)
     for command in cli.COMMANDS:
         with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
             cli.main([command, "--help"])
-        options = re.findall(r"^\W (-[-\w]+)(?: \S+)?(?:, (--[-\w]+))?", text.getvalue(), re.MULTILINE)
+        options = re.findall(r"^\W (--?\w[-\w]*)(?: [^\s,]+)?(?:, (--[-\w]+))?", text.getvalue(), re.MULTILINE)
         yield from (f"attnres-lens {command} {flag}" for it in options for flag in it if flag)
 
 

@@ -62,7 +62,7 @@ def test_half_precision_knows_its_own_error(pretrained, name, dtype):
         truth = np.where(np.tri(record.sizes["reader"]), 1.0, np.nan)
         if "pythia" in name:  # its MLP reads the same state as its attention
             truth[np.arange(1, 13, 2), np.arange(1, 13, 2)] = 0
-            assert al.analysis.newest_contribution(record).min() > 0.1
+            assert al.analysis.measure(record, "newest_contribution").min() > 0.1
         within = abs(record["token_mixing"] - truth) <= 4 * record["token_mixing_error"]
         assert within.values[:, np.isfinite(truth)].mean() >= 0.99
         np.testing.assert_allclose(record["mixing"], truth, atol=0.025)

@@ -3,7 +3,7 @@
 from attnres_lens.analysis.catalog import QUANTITIES
 from attnres_lens.analysis.claims import scorecard
 from attnres_lens.analysis.costs import cost_table
-from attnres_lens.analysis.dilution import embedding_contribution, headline, newest_contribution
+from attnres_lens.analysis.dilution import headline
 from attnres_lens.analysis.effects import ablations
 from attnres_lens.analysis.health import findings
 from attnres_lens.analysis.joining import caveats
@@ -23,14 +23,12 @@ __all__ = [
     "cost_table",
     "difference",
     "drift",
-    "embedding_contribution",
     "findings",
     "fit_scaling",
     "group_seeds",
     "headline",
     "history",
     "measure",
-    "newest_contribution",
     "record_at",
     "records",
     "scorecard",
