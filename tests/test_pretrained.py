@@ -65,7 +65,12 @@ def test_half_precision_knows_its_own_error(pretrained, name, dtype):
             assert al.analysis.measure(record, "newest_contribution").min() > 0.1
         within = abs(record["token_mixing"] - truth) <= 4 * record["token_mixing_error"]
         assert within.values[:, np.isfinite(truth)].mean() >= 0.99
-        np.testing.assert_allclose(record["mixing"], truth, atol=0.025)
+        # Rounding differs between CPUs, and a faint source's mean over 17 tokens has a standard error of up to 0.02.
+        errors = record["token_mixing_error"].where(record["token_mixing"].notnull())
+        allowed = np.fmax(0.025, 4 * (errors**2).sum("token") ** 0.5 / errors.count("token")).values
+        np.testing.assert_array_equal(record["mixing"].isnull(), np.isnan(truth))
+        assert not (abs(record["mixing"] - truth) > allowed).any()
+        assert (allowed[np.isfinite(truth)] == 0.025).mean() > 0.9
         assert (record["mixing_std"] > 0).sum() <= 0.01 * np.isfinite(truth).sum()
         figure = al.plot.mixing(record)
         assert (figure.layout.coloraxis.cmin, figure.layout.coloraxis.cmax) == (0, 1)
