@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from playwright.sync_api import Error, Page, expect, sync_playwright
 
-SECONDS = 120
+SECONDS = 300  # nothing in the new environment is compiled yet, so its first imports are slow
 
 
 @contextmanager
