@@ -38,7 +38,9 @@ def show(view: View) -> None:
     runs = {key: run for key, run in runs.items() if key not in lost}
     for caveat in table.attrs["caveats"]:
         markup.note(caveat, "warning")
+    # Over a grid, an arm is several models, so the colour of none: two arms could even get the same one.
     colors = {run.attrs["config"]["arm"]: view.colors[key] for key, run in reversed(runs.items())}
+    colors = colors if table.sizes["point"] == 1 else {}
     with card("study", *FIGURES[table.attrs["against"]]):
         chart("study-figure", partial(_figure, runs, colors), partial(_data, runs))
     with card("results", "Results", COLUMNS):
