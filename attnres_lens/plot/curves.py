@@ -84,7 +84,10 @@ def drift(data: Data, *, limit: int | None = LIMIT, seeds: Seeds = False, colors
 
 
 def loss(data: Data, *, along: Along = "step", seeds: Seeds = False, colors: Colors = None) -> go.Figure:
-    """Each logged scalar with "loss" in its name or, for a run without any, the loss of its records."""
+    """Each logged scalar with "loss" in its name or, for a run without any, the loss of its records.
+
+    A single capture has no curve, and is left out beside runs that have one.
+    """
     cast, grid = Cast(data, seeds, colors), Grid([1], 300)
     curves = _losses(cast, along)
     if not curves:
