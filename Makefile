@@ -3,12 +3,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo install test lint benchmarks table examples notebooks
+.PHONY: demo install quick test lint benchmarks table examples notebooks
 
 demo: .venv/.installed
 	$(BIN)/attnres-lens demo $(ARGS)
 
 install: .venv/.installed
+
+quick: .venv/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow" tests $(ARGS)
 
 test: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)

@@ -13,7 +13,8 @@ import streamlit as st
 from controls import choose
 from folder import read_folder, refresh_on_change
 
-from attnres_lens import LensWarning, launch
+from attnres_lens import LensWarning
+from attnres_lens.cli import launch
 
 FIRST_STEPS = """attnres-lens demo                            # train three small models
 attnres-lens capture openai-community/gpt2   # or measure a pretrained one"""

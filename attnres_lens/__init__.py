@@ -16,13 +16,13 @@ from attnres_lens.errors import (
 if TYPE_CHECKING:
     from attnres_lens import analysis, models, plot, reporting, studies
     from attnres_lens.hooks.ablation.ablating import ablate
-    from attnres_lens.hooks.auditing.checks import audit
-    from attnres_lens.hooks.auditing.report import Audit, Departure
-    from attnres_lens.hooks.capturing import capture, find_wiring
+    from attnres_lens.hooks.audit.checks import audit
+    from attnres_lens.hooks.audit.report import Audit, Departure
+    from attnres_lens.hooks.capture import capture, find_wiring
+    from attnres_lens.hooks.core.wiring import Reader, Source, Wiring
     from attnres_lens.hooks.recording.lightning_callback import LightningCallback
     from attnres_lens.hooks.recording.recorder import Recorder
     from attnres_lens.hooks.recording.trainer_callback import TrainerCallback
-    from attnres_lens.hooks.wiring import Reader, Source, Wiring
     from attnres_lens.loading import load_model
     from attnres_lens.retrofitting.handle import Retrofit, retrofit
     from attnres_lens.series import capture_checkpoints
@@ -67,21 +67,21 @@ __all__ = [
 __getattr__ = lazy.exports(
     __name__,
     {
-        "Audit": ".hooks.auditing.report",
-        "Departure": ".hooks.auditing.report",
+        "Audit": ".hooks.audit.report",
+        "Departure": ".hooks.audit.report",
         "LightningCallback": ".hooks.recording.lightning_callback",
-        "Reader": ".hooks.wiring",
+        "Reader": ".hooks.core.wiring",
         "Recorder": ".hooks.recording.recorder",
         "Retrofit": ".retrofitting.handle",
-        "Source": ".hooks.wiring",
+        "Source": ".hooks.core.wiring",
         "TrainerCallback": ".hooks.recording.trainer_callback",
-        "Wiring": ".hooks.wiring",
+        "Wiring": ".hooks.core.wiring",
         "ablate": ".hooks.ablation.ablating",
         "analysis": ".analysis",
-        "audit": ".hooks.auditing.checks",
-        "capture": ".hooks.capturing",
+        "audit": ".hooks.audit.checks",
+        "capture": ".hooks.capture",
         "capture_checkpoints": ".series",
-        "find_wiring": ".hooks.capturing",
+        "find_wiring": ".hooks.capture",
         "load_model": ".loading",
         "models": ".models",
         "open_run": ".store",

@@ -17,10 +17,10 @@ def register() -> None:
 
 
 def to_html(data: "xr.Dataset | xr.DataTree") -> str:
-    from attnres_lens.reporting.glance import glance
+    from attnres_lens.reporting.notebook_repr import notebook_repr
 
     own = data._repr_html_()
     try:
-        return f"{glance(data)}<details><summary>All variables</summary>{own}</details>"
+        return f"{notebook_repr(data)}<details><summary>All variables</summary>{own}</details>"
     except (KeyError, ValueError, TypeError, IndexError, OSError):  # somebody else's data, or a slice of ours
         return own

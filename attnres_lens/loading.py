@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from attnres_lens.errors import InputError, LensWarning, NotFoundError
-from attnres_lens.hooks.inputs import published_tokenizer
+from attnres_lens.hooks.core.inputs import published_tokenizer
 from attnres_lens.models.config import CHECKPOINT_FORMAT, CONFIG_FILE, RETROFIT
 from attnres_lens.schema import listed
 from attnres_lens.text import ByteTokenizer, read_text

@@ -8,6 +8,8 @@ from typing import Any, Literal, get_args
 import numpy as np
 import xarray as xr
 
+from attnres_lens.statistics import STATISTICS
+
 FORMAT_VERSION = 1
 
 Stat = Literal["mean", "median", "max", "first"]
@@ -51,6 +53,23 @@ def _define(dims: str, long_name: str, text: str) -> Definition:
     return Definition(tuple(dims.split()), long_name, text)
 
 
+def statistic_variables(name: str, label: str) -> dict[str, Definition]:
+    """Return the three variables that a statistic makes: of a reader's input, a source's output and its gradient."""
+    return {
+        f"input_{name}": _define(
+            "reader stat",
+            f"{label} of the reader's input",
+            f"Per-token {label} of h, before the PreNorm; NaN where a norm hides it.",
+        ),
+        f"output_{name}": _define("source stat", f"{label} of the sublayer's output", f"Per-token {label} of v."),
+        f"output_grad_{name}": _define(
+            "source stat",
+            f"{label} of the output's gradient",
+            f"Per-token {label} of ∂loss/∂v for the step's mean loss, times n_tokens.",
+        ),
+    }
+
+
 VARIABLES: dict[str, Definition] = {
     "mixing": _define("reader source", "mixing coefficient", "Mean over tokens of M, where h = Σ M_i v_i."),
     "mixing_std": _define(
@@ -80,19 +99,15 @@ VARIABLES: dict[str, Definition] = {
     "unexplained_limit": _define(
         "reader", "limit of the unexplained share", "The most that rounding in the model's dtype can leave unexplained."
     ),
-    "input_rms": _define(
-        "reader stat", "RMS of the reader's input", "Per-token RMS of h, before the PreNorm; NaN where a norm hides it."
-    ),
-    "output_rms": _define("source stat", "RMS of the sublayer's output", "Per-token RMS of v."),
+    **{
+        variable: definition
+        for name, statistic in STATISTICS.items()
+        for variable, definition in statistic_variables(name, statistic.label).items()
+    },
     "block_rms": _define(
         "source stat",
         "RMS of the block's running sum",
         "Per-token RMS of the block's sum once this source is added; without blocks, of all sources so far.",
-    ),
-    "output_grad_rms": _define(
-        "source stat",
-        "RMS of the output's gradient",
-        "Per-token RMS of ∂loss/∂v for the step's mean loss, times n_tokens.",
     ),
     "param_grad_norm": _define(
         "source",

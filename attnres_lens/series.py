@@ -11,9 +11,9 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from attnres_lens.errors import InputError, OccupiedError, require_count
-from attnres_lens.hooks.calls import tensors
-from attnres_lens.hooks.capturing import capture
-from attnres_lens.hooks.inputs import Inputs, find_tokenizer
+from attnres_lens.hooks.capture import capture
+from attnres_lens.hooks.core.calls import tensors
+from attnres_lens.hooks.core.inputs import Inputs, find_tokenizer
 from attnres_lens.loading import load_model
 from attnres_lens.models.config import CONFIG_FILE
 from attnres_lens.store import RunWriter, is_run, open_run, report_identical, require_free

@@ -21,7 +21,7 @@ from measuring import hardware, ratio
 from playwright.sync_api import Browser, Page, sync_playwright
 
 import attnres_lens as al
-from attnres_lens import launch
+from attnres_lens.cli import launch
 from attnres_lens.models import ModelConfig, Transformer
 from attnres_lens.store import RunWriter, find_runs, root
 

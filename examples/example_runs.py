@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import attnres_lens as al
+from attnres_lens.cli.launch import EXAMPLES
 from attnres_lens.cli.measuring import DEFAULT_TEXT
-from attnres_lens.launch import EXAMPLES
 from attnres_lens.store import RunWriter
 from attnres_lens.training.loop import PROBE_SEQUENCES
 from attnres_lens.training.state import checkpoints_of

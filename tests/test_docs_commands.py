@@ -7,10 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from test_distributed import torchrun
+from loops import torchrun
 
-from attnres_lens import launch
-from attnres_lens.cli import main
+from attnres_lens.cli import launch, main
 from attnres_lens.training import study, sweep
 from attnres_lens.training.config import TrainConfig
 

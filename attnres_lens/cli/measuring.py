@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from tyro.conf import Positional
 
-from attnres_lens import launch
+from attnres_lens.cli import launch
 from attnres_lens.errors import InputError
 from attnres_lens.text import read_text
 
@@ -133,7 +133,7 @@ class Audit(Measuring):
         if len(self.revision) > 1:
             raise InputError("An audit takes one revision.")
         from attnres_lens import audit, load_model
-        from attnres_lens.hooks.inputs import SMALL_IDS
+        from attnres_lens.hooks.core.inputs import SMALL_IDS
 
         with redirect_stdout(sys.stderr):  # whatever the model prints must not spoil the JSON
             model = load_model(self.names([self.model])[0], **self.loading())

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from tyro.conf import Positional, arg
 
-from attnres_lens import launch
+from attnres_lens.cli import launch
 from attnres_lens.errors import NotFoundError
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
-from attnres_lens import launch
+from attnres_lens.cli import launch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ class Demo(Serving):
     def run(self) -> None:
         folder = self.folder or launch.runs_folder()
         with launch.dashboard(folder, self.port, self.browser) if self.dashboard else nullcontext() as server:
-            from attnres_lens.demo import train_demo
+            from attnres_lens.cli.demo import train_demo
             from attnres_lens.loading import choose_device
 
             train_demo(folder, self.steps, choose_device(self.device), watched=self.dashboard)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from tyro.conf import OmitArgPrefixes, Positional
 
-from attnres_lens import launch
+from attnres_lens.cli import launch
 from attnres_lens.errors import InputError
 from attnres_lens.models.config import ModelConfig
 from attnres_lens.training.config import DataConfig, RetrofitConfig, TrainConfig

@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from attnres_lens.errors import InputError, require_count
-from attnres_lens.hooks.inputs import check_ids
+from attnres_lens.hooks.core.inputs import check_ids
 from attnres_lens.models.sublayers import KVCache
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformer_lens import HookedRootModule
 from transformer_lens.hook_points import HookPoint
 
-from attnres_lens.hooks.wiring import Reader, Source, Wiring
+from attnres_lens.hooks.core.wiring import Reader, Source, Wiring
 from attnres_lens.models.config import ModelConfig
 from attnres_lens.models.generation import generate
 from attnres_lens.models.schemes.interface import Scheme, State

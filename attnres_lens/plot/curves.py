@@ -16,7 +16,7 @@ from attnres_lens.analysis.selection import Data, over_training
 from attnres_lens.errors import InputError
 from attnres_lens.plot import theme
 from attnres_lens.plot.grid import ROW_GAP, SUBTITLE, Grid, Spec
-from attnres_lens.plot.lines import Cast, Colors, Line, Seeds, in_rows, require_numbers
+from attnres_lens.plot.lines import Colors, Line, RunGroups, Seeds, in_rows, require_numbers
 
 Along = Literal["step", "tokens_seen"]
 
@@ -43,7 +43,7 @@ def history(
     `labels` choose a cell, as in `reader="final", source="embed"`, or a kind or a statistic. Without them, a value per
     reader or per source is averaged over depth.
     """
-    names, cast = as_list(names), Cast(data, seeds, colors)
+    names, cast = as_list(names), RunGroups(data, seeds, colors)
     panels = []
     for name in names:
         parts = each_over(cast.runs, name, limit, None, {"stat": "median"} | labels)
@@ -68,7 +68,7 @@ def history(
 
 def drift(data: Data, *, limit: int | None = LIMIT, seeds: Seeds = False, colors: Colors = None) -> go.Figure:
     """How far the mixing pattern is from its first and from its last record, and where it settles."""
-    cast, grid = Cast(data, seeds, colors), Grid([2], PANEL_HEIGHT)
+    cast, grid = RunGroups(data, seeds, colors), Grid([2], PANEL_HEIGHT)
     parts = each_drift(cast.runs, limit)
     for panel, (name, end) in enumerate({"from_first": "first", "to_last": "last"}.items()):
         title = theme.heading(f"distance from the {end} record")
@@ -88,7 +88,7 @@ def loss(data: Data, *, along: Along = "step", seeds: Seeds = False, colors: Col
 
     A single capture has no curve, and is left out beside runs that have one.
     """
-    cast, grid = Cast(data, seeds, colors), Grid([1], 300)
+    cast, grid = RunGroups(data, seeds, colors), Grid([1], 300)
     curves = _losses(cast, along)
     if not curves:
         raise InputError("There is no loss to plot. Log one with rec.log(step, loss=loss).")
@@ -111,7 +111,7 @@ def loss(data: Data, *, along: Along = "step", seeds: Seeds = False, colors: Col
     return grid.figure()
 
 
-def main_loss(grid: Grid, panel: int, cast: Cast) -> None:
+def main_loss(grid: Grid, panel: int, cast: RunGroups) -> None:
     """One kind of loss: of those that most runs have, the sparsest, which is the held-out one if there is any."""
     curves = _losses(cast)
     label = max(curves, key=lambda it: len(curves[it]), default="loss")
@@ -134,7 +134,7 @@ def _past_the_start(grid: Grid, panel: int) -> Spec:
     return {"range": [low - 0.06 * (high - low), high + 0.15 * (high - low)]} if high - low > 0.01 * abs(high) else {}
 
 
-def _losses(cast: Cast, along: Along = "step") -> dict[str, list[Line]]:
+def _losses(cast: RunGroups, along: Along = "step") -> dict[str, list[Line]]:
     """By a label that is safe for plotly, the sparsest first."""
     parts: dict[str, dict[str, xr.Dataset]] = {}
     for key, run in over_training(cast.runs).items():

@@ -43,7 +43,7 @@ class Line:
             grid.explain(UNIFORM, {"mode": "lines", "line": dotted | {"color": theme.MUTED}})
 
 
-class Cast:
+class RunGroups:
     """Who is drawn, with whom, and in which colour. A group of seeds has the colour of its first run."""
 
     def __init__(self, data: Data, seeds: Seeds, colors: Colors) -> None:

@@ -11,7 +11,7 @@ from attnres_lens.analysis.selection import Data, records
 from attnres_lens.errors import InputError
 from attnres_lens.plot import curves, scales, theme
 from attnres_lens.plot.grid import Grid
-from attnres_lens.plot.lines import UNIFORM, Cast, Colors, Line, Seeds, in_rows, require_numbers, with_stat
+from attnres_lens.plot.lines import UNIFORM, Colors, Line, RunGroups, Seeds, in_rows, require_numbers, with_stat
 from attnres_lens.schema import Stat
 
 PANEL_HEIGHT = 220
@@ -44,7 +44,7 @@ def profile(
     `by_kind` shows means over pre-attention and pre-MLP readers. `seeds` draws each group's mean and range: True
     groups by the stored settings, and a dict names the groups.
     """
-    names, cast = as_list(names), Cast(data, seeds, colors)
+    names, cast = as_list(names), RunGroups(data, seeds, colors)
     grid, found = Grid(in_rows(len(names)), PANEL_HEIGHT), at_hand(cast.runs, names, step)
     for panel, name in enumerate(names):
         parts = each_at(found, name, step, "kind" if by_kind else None)
@@ -62,7 +62,7 @@ def dilution(
     colors: Colors = None,
 ) -> go.Figure:
     """Magnitudes by depth, and what the newest source and the embedding contribute to each reader."""
-    cast, grid = Cast(data, seeds, colors), Grid([3, 2], PANEL_HEIGHT)
+    cast, grid = RunGroups(data, seeds, colors), Grid([3, 2], PANEL_HEIGHT)
     found = at_hand(cast.runs, (*DILUTION, "unexplained", "unexplained_limit"), step)
     doubtful = {
         key: it["unexplained"].values > it["unexplained_limit"].values for key, it in records(found, step).items()
@@ -98,7 +98,7 @@ def dynamics(
     colors: Colors = None,
 ) -> go.Figure:
     """The paper's three panels: the loss over training, and magnitudes and gradients by depth."""
-    cast, grid = Cast(data, seeds, colors), Grid([3], PANEL_HEIGHT + 50)
+    cast, grid = RunGroups(data, seeds, colors), Grid([3], PANEL_HEIGHT + 50)
     found = at_hand(cast.runs, DYNAMICS, step)
     for panel, (name, title) in enumerate(DYNAMICS.items(), start=1):
         _panel(grid, panel, cast, name, with_stat(each_at(found, name, step), name, stat), log, title)
@@ -107,7 +107,7 @@ def dynamics(
 
 
 def _panel(
-    grid: Grid, panel: int, cast: Cast, name: str, parts: Mapping[str, xr.Dataset], log: bool, title: str = ""
+    grid: Grid, panel: int, cast: RunGroups, name: str, parts: Mapping[str, xr.Dataset], log: bool, title: str = ""
 ) -> None:
     sample = next(iter(parts.values()))[name]
     require_numbers(name, sample)
@@ -115,7 +115,7 @@ def _panel(
         raise InputError(f"{name} has the dimensions {', '.join(map(str, sample.dims))}. Plot it as a heatmap.")
     along, axis = str(sample.dims[0]) if sample.ndim else "", AXES.get(name) or theme.axis_name(name, sample)
     if along == "token":
-        lines = list(Cast(cast.runs, False, theme.run_colors(cast.runs) | cast.colors).lines(parts, name))
+        lines = list(RunGroups(cast.runs, False, theme.run_colors(cast.runs) | cast.colors).lines(parts, name))
         xaxis, yaxis = _counts(grid, panel, lines) | theme.titled(axis), theme.titled("% of tokens")
     else:
         lines = list(cast.lines(parts, name))

@@ -13,9 +13,9 @@ from safetensors.torch import save
 from torch import nn
 
 from attnres_lens.errors import InputError, LensWarning, NotFoundError, OccupiedError, require_count
-from attnres_lens.hooks.calls import unwrap
-from attnres_lens.hooks.inputs import SMALL_IDS, Inputs, prepare
-from attnres_lens.hooks.wiring import Wiring, block_name
+from attnres_lens.hooks.core.calls import unwrap
+from attnres_lens.hooks.core.inputs import SMALL_IDS, Inputs, prepare
+from attnres_lens.hooks.core.wiring import Wiring, block_name
 from attnres_lens.models.config import RETROFIT
 from attnres_lens.models.schemes.attnres import DepthAttention
 from attnres_lens.retrofitting.rewiring import Rewiring

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from attnres_lens.errors import InputError, WiringError
-from attnres_lens.hooks.calls import arguments, pick, swap
-from attnres_lens.hooks.guards import in_backward
-from attnres_lens.hooks.wiring import Reader, Source
+from attnres_lens.hooks.core.calls import arguments, pick, swap
+from attnres_lens.hooks.core.model_state import in_backward
+from attnres_lens.hooks.core.wiring import Reader, Source
 from attnres_lens.models.schemes.attnres import DepthAttention
 from attnres_lens.models.schemes.interface import State
 

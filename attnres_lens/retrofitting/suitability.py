@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from attnres_lens.errors import InputError
-from attnres_lens.hooks.auditing.checks import scheme_of
-from attnres_lens.hooks.auditing.evidence import Evidence
-from attnres_lens.hooks.calls import Call, arguments, pick, tensors
-from attnres_lens.hooks.finding.resolution import declared
-from attnres_lens.hooks.guards import borrowed
-from attnres_lens.hooks.misfits import explained
-from attnres_lens.hooks.parameters import wide
-from attnres_lens.hooks.wiring import Reader, Wiring
+from attnres_lens.hooks.audit.checks import scheme_of
+from attnres_lens.hooks.audit.evidence import Evidence
+from attnres_lens.hooks.core.calls import Call, arguments, pick, tensors
+from attnres_lens.hooks.core.forward_errors import explain_forward_errors
+from attnres_lens.hooks.core.model_state import preserve_model_state
+from attnres_lens.hooks.core.tensors import at_least_float32
+from attnres_lens.hooks.core.wiring import Reader, Wiring
+from attnres_lens.hooks.discovery.resolution import declared
 from attnres_lens.schema import listed
 
 REFUSAL = "This model cannot be retrofitted without changing its function"
@@ -67,7 +67,7 @@ def _is_norm(module: nn.Module, like: Tensor | None) -> bool:
 
 def output_of(model: nn.Module, call: Call) -> Tensor:
     """The logits, or whatever comes first."""
-    with borrowed(model), torch.no_grad(), explained(model, call):
+    with preserve_model_state(model), torch.no_grad(), explain_forward_errors(model, call):
         output = model(*call.args, **call.kwargs)
     return next(it for _, it in tensors(output) if it.is_floating_point() and it.ndim)
 
@@ -83,4 +83,4 @@ def require_same_output(before: Tensor, after: Tensor, dtype: torch.dtype) -> No
 
 def _change(before: Tensor, after: Tensor) -> float:
     """The median over tokens, since rounding can send a single token to another expert."""
-    return float(((wide(after) - before).norm(dim=-1) / wide(before).norm(dim=-1)).nanmedian())
+    return float(((at_least_float32(after) - before).norm(dim=-1) / at_least_float32(before).norm(dim=-1)).nanmedian())

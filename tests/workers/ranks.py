@@ -12,7 +12,7 @@ from oracles import gpt2, next_token_loss, ours, tokens
 from torch.distributed.fsdp import fully_shard
 
 import attnres_lens as al
-from attnres_lens.hooks.meter import Meter
+from attnres_lens.hooks.measure.meter import Meter
 from attnres_lens.store import root
 
 MODELS = {"ours": ours, "gpt2": gpt2}

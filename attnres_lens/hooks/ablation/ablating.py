@@ -13,15 +13,15 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from attnres_lens.errors import InputError, LensWarning, require_count
-from attnres_lens.hooks import sharding
 from attnres_lens.hooks.ablation import edits
 from attnres_lens.hooks.ablation.edits import How
 from attnres_lens.hooks.ablation.passes import Edit
 from attnres_lens.hooks.ablation.trials import Loss, Trials
-from attnres_lens.hooks.calls import unwrap
-from attnres_lens.hooks.capturing import capture, find_wiring
-from attnres_lens.hooks.inputs import Inputs, prepare
-from attnres_lens.hooks.wiring import Wiring
+from attnres_lens.hooks.capture import capture, find_wiring
+from attnres_lens.hooks.core import sharding
+from attnres_lens.hooks.core.calls import unwrap
+from attnres_lens.hooks.core.inputs import Inputs, prepare
+from attnres_lens.hooks.core.wiring import Wiring
 from attnres_lens.schema import ABLATION, EMBED, listed
 
 By = Literal["source", "block", "edge", "alpha"]

@@ -5,12 +5,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from attnres_lens.hooks.calls import Call
-from attnres_lens.hooks.guards import borrowed
-from attnres_lens.hooks.misfits import explained
-from attnres_lens.hooks.operations import Operations
-from attnres_lens.hooks.taps import Taps
-from attnres_lens.hooks.wiring import Source, Tap, Wiring
+from attnres_lens.hooks.core.calls import Call
+from attnres_lens.hooks.core.forward_errors import explain_forward_errors
+from attnres_lens.hooks.core.model_state import preserve_model_state
+from attnres_lens.hooks.core.operations import Operations
+from attnres_lens.hooks.core.taps import Taps
+from attnres_lens.hooks.core.wiring import Source, Tap, Wiring
 
 
 def tapped_where_made(model: nn.Module, wiring: Wiring, call: Call) -> Wiring:
@@ -31,7 +31,7 @@ def tapped_where_made(model: nn.Module, wiring: Wiring, call: Call) -> Wiring:
 
     operations = Operations(lambda _, result: results.append((result, result._version)))
     taps = Taps(model, wiring, see, sources_first=True)
-    with borrowed(model), torch.no_grad(), taps.attached(), explained(model, call), operations:
+    with preserve_model_state(model), torch.no_grad(), taps.attached(), explain_forward_errors(model, call), operations:
         taps.begin()
         model(*call.args, **call.kwargs)
     if not numbers:

@@ -10,15 +10,16 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from attnres_lens.errors import WiringError
-from attnres_lens.hooks import parameters
-from attnres_lens.hooks.calls import Call
-from attnres_lens.hooks.guards import borrowed
-from attnres_lens.hooks.misfits import explained
-from attnres_lens.hooks.rows import spans
-from attnres_lens.hooks.sampling import Grid
-from attnres_lens.hooks.solver import rounding_limit, solve
-from attnres_lens.hooks.taps import Taps
-from attnres_lens.hooks.wiring import Reader, Source, Tap, Wiring
+from attnres_lens.hooks.core import parameters
+from attnres_lens.hooks.core.blocks import spans
+from attnres_lens.hooks.core.calls import Call
+from attnres_lens.hooks.core.forward_errors import explain_forward_errors
+from attnres_lens.hooks.core.model_state import preserve_model_state
+from attnres_lens.hooks.core.taps import Taps
+from attnres_lens.hooks.core.tensors import at_least_float32
+from attnres_lens.hooks.core.wiring import Reader, Source, Tap, Wiring
+from attnres_lens.hooks.measure.sampling import Grid
+from attnres_lens.hooks.measure.solver import rounding_limit, solve
 from attnres_lens.schema import SIGNIFICANT
 
 Tokens = Float[Tensor, "token d"]
@@ -114,7 +115,12 @@ class EditedPass:
         self._real: Bool[Tensor, "batch pos"] | None = None
         taps = Taps(model, wiring, self._see, sources_first=True)
         call = call.map(lambda it: it.clone() if it.is_floating_point() else it)  # the input may be the embedding
-        with borrowed(model), torch.set_grad_enabled(grads), taps.attached(), explained(model, call):
+        with (
+            preserve_model_state(model),
+            torch.set_grad_enabled(grads),
+            taps.attached(),
+            explain_forward_errors(model, call),
+        ):
             taps.begin()
             self.output = model(*call.args, **call.kwargs)
 
@@ -172,7 +178,7 @@ class EditedPass:
 
     def _tokens(self, tap: Tap, tensor: Tensor) -> Tokens:
         assert self._real is not None
-        return parameters.wide(self._grid(tap, tensor.detach()).to(self._real.device)[self._real])
+        return at_least_float32(self._grid(tap, tensor.detach()).to(self._real.device)[self._real])
 
     def _with_tokens(self, tap: Tap, tensor: Tensor, tokens: Tensor) -> Tensor:
         assert self._real is not None

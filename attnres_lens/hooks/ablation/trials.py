@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from attnres_lens.errors import InputError, WiringError
 from attnres_lens.hooks.ablation.embedding import tapped_where_made
 from attnres_lens.hooks.ablation.passes import Edit, EditedPass, Reading, Tokens
-from attnres_lens.hooks.inputs import IGNORED, Batch, default_loss, next_token_loss
-from attnres_lens.hooks.probing import FLOAT16_SCALES
-from attnres_lens.hooks.wiring import Wiring
+from attnres_lens.hooks.core.inputs import IGNORED, Batch, default_loss, next_token_loss
+from attnres_lens.hooks.core.wiring import Wiring
+from attnres_lens.hooks.measure.probing import FLOAT16_SCALES
 
 Loss = Callable[[Any, Any], Tensor]
 Change = tuple[float, float, float]  # with the two ends of its interval

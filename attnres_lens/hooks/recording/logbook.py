@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from attnres_lens.errors import InputError
-from attnres_lens.hooks.parameters import wide
-from attnres_lens.hooks.transfer import to_host
+from attnres_lens.hooks.core.tensors import at_least_float32
+from attnres_lens.hooks.measure.transfer import to_host
 from attnres_lens.store import scalar_key
 
 FLUSH_SECONDS = 5.0
@@ -52,7 +52,7 @@ class Logbook:
             raise InputError(f"The scalars {other!r} and {name!r} would be stored under one name. Rename one.")
         if isinstance(value, Tensor) and value.numel() == 1:
             value = value.to_local() if hasattr(value, "to_local") else value
-            return wide(value.detach()).reshape(()).clone()
+            return at_least_float32(value.detach()).reshape(()).clone()
         if isinstance(value, Real) or getattr(value, "shape", None) == ():
             return float(value)
         raise InputError(f"rec.log takes single numbers, but {name} is {value!r:.80}.")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
-from attnres_lens.hooks.meter import Reading
+from attnres_lens.hooks.measure.meter import Reading
 
 TIMEOUT = timedelta(minutes=10)
 

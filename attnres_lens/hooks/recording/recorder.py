@@ -14,19 +14,20 @@ from torch import Tensor, nn
 
 from attnres_lens.analysis import headline
 from attnres_lens.errors import InputError, LensError, LensWarning, require_count
-from attnres_lens.hooks import parameters, provenance, sharding
-from attnres_lens.hooks.calls import Call, unwrap
-from attnres_lens.hooks.finding.resolution import declared, resolve
-from attnres_lens.hooks.guards import compile_in_use, eager
-from attnres_lens.hooks.inputs import Batch, Inputs, find_tokenizer, prepare
-from attnres_lens.hooks.meter import Meter, Options, Reading, with_arrays
-from attnres_lens.hooks.probing import probe as run_probe
+from attnres_lens.hooks.core import parameters, sharding
+from attnres_lens.hooks.core.calls import Call, unwrap
+from attnres_lens.hooks.core.inputs import Batch, Inputs, find_tokenizer, prepare
+from attnres_lens.hooks.core.model_state import compile_in_use, eager
+from attnres_lens.hooks.core.wiring import Wiring
+from attnres_lens.hooks.discovery.resolution import declared, resolve
+from attnres_lens.hooks.measure import provenance
+from attnres_lens.hooks.measure.meter import Meter, Options, Reading, with_arrays
+from attnres_lens.hooks.measure.probing import probe as run_probe
 from attnres_lens.hooks.recording.jobs import Jobs, at_exit
 from attnres_lens.hooks.recording.logbook import Arrival, Logbook
 from attnres_lens.hooks.recording.ranks import Ranks
-from attnres_lens.hooks.recording.scribe import Clock, Part, Scribe
+from attnres_lens.hooks.recording.record_builder import Clock, Part, RecordBuilder
 from attnres_lens.hooks.recording.watching import Gradients, Passes
-from attnres_lens.hooks.wiring import Wiring
 
 
 class Recorder:
@@ -103,7 +104,7 @@ class Recorder:
         self._scribe, refusal = None, None
         try:
             if self._ranks.writes:
-                self._scribe = Scribe(path, attrs, self._options, self._declared, resume, self._tell)
+                self._scribe = RecordBuilder(path, attrs, self._options, self._declared, resume, self._tell)
         except (LensError, OSError) as error:
             refusal = error
         if refusal := self._ranks.share(refusal):

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from attnres_lens.errors import InputError
-from attnres_lens.hooks import parameters
-from attnres_lens.hooks.calls import Call
-from attnres_lens.hooks.guards import in_backward
-from attnres_lens.hooks.meter import Meter
-from attnres_lens.hooks.taps import Hook
-from attnres_lens.hooks.wiring import Wiring
+from attnres_lens.hooks.core import parameters
+from attnres_lens.hooks.core.calls import Call
+from attnres_lens.hooks.core.model_state import in_backward
+from attnres_lens.hooks.core.taps import Hook
+from attnres_lens.hooks.core.wiring import Wiring
+from attnres_lens.hooks.measure.meter import Meter
 
 
 class Passes:

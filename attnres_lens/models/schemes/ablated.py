@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from attnres_lens.hooks.parameters import wide
+from attnres_lens.hooks.core.tensors import at_least_float32
 from attnres_lens.models.config import ModelConfig
 from attnres_lens.models.schemes.interface import Scheme, State
 from attnres_lens.models.schemes.products import no_autocast, weighted_sum
@@ -31,7 +31,7 @@ class AblatedReader(nn.Module):
     def forward(self, blocks: list[Float[Tensor, "*tokens d"]]) -> Float[Tensor, "*tokens d"]:
         config, heads = self.config, self.config.depth_heads
         with no_autocast(blocks[0]):
-            logits = self._logits(wide(torch.stack(blocks)))
+            logits = self._logits(at_least_float32(torch.stack(blocks)))
         if config.window is not None:
             age = torch.arange(len(blocks) - 1, -1, -1, device=logits.device).view(-1, *[1] * (logits.ndim - 1))
             logits = logits.masked_fill((age >= config.window) & (age < len(blocks) - 1), -math.inf)
@@ -43,8 +43,8 @@ class AblatedReader(nn.Module):
         config, heads = self.config, self.config.depth_heads
         if config.query == "static":
             shape = (len(blocks), *[1] * (blocks.ndim - 2), heads)
-            return wide(self.logits).view(shape).expand(*blocks.shape[:-1], heads)
-        query = wide(self.query)
+            return at_least_float32(self.logits).view(shape).expand(*blocks.shape[:-1], heads)
+        query = at_least_float32(self.query)
         if config.query == "input":
             # Without 1/√d, one Adam step on d² entries can saturate the softmax.
             query = F.linear(F.rms_norm(blocks[-1], blocks.shape[-1:], eps=config.norm_eps), query) / len(query) ** 0.5

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from attnres_lens.errors import InputError, require_count
-from attnres_lens.hooks.parameters import wide
+from attnres_lens.hooks.core.tensors import at_least_float32
 from attnres_lens.models.schemes.interface import Scheme, State
 from attnres_lens.models.schemes.products import key_logits, weighted_sum
 from attnres_lens.models.schemes.two_phase import TwoPhase
@@ -58,7 +58,7 @@ class DepthAttention(Scheme):
     def queries(self) -> Float[Tensor, "reader d"]:
         """The effective queries: each times its key norm's gain."""
         query, gain = (torch.stack([getattr(it, name) for it in self.readers]) for name in ("query", "key_gain"))
-        return wide(query) * gain
+        return at_least_float32(query) * gain
 
     def start(self, embedding: Tensor) -> State:
         queries = self.queries()

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from attnres_lens.hooks.parameters import wide
+from attnres_lens.hooks.core.tensors import at_least_float32
 from attnres_lens.models.config import ModelConfig
 from attnres_lens.models.schemes.interface import Scheme, State
 from attnres_lens.models.schemes.products import key_logits
@@ -30,4 +30,4 @@ class Highway(Scheme):
     def write(self, state: State, output: Tensor, index: int) -> State:
         logit, h = key_logits(state[0], self.gates[index][None], self.eps)
         gate = (logit[0] + self.biases[index]).sigmoid()[..., None]
-        return [wide(h).lerp(output.to(gate.dtype), gate).to(h.dtype)]
+        return [at_least_float32(h).lerp(output.to(gate.dtype), gate).to(h.dtype)]

@@ -16,7 +16,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional as F
 
-from attnres_lens.hooks.parameters import wide
+from attnres_lens.hooks.core.tensors import at_least_float32
 
 #: Marks a value that comes straight from a weighted sum, and the gradient that goes straight back to that one.
 OURS = "_between_weighted_sums"
@@ -43,7 +43,7 @@ def weighted_sum(
 ) -> tuple[Float[Tensor, "*tokens d"], list[Tensor]]:
     """`Σ weights_i values_i`, and the values again."""
     if weights.shape[1:] != values[0].shape[:-1] or weights.element_size() < 4:
-        weights = wide(weights).expand(len(values), *values[0].shape[:-1])
+        weights = at_least_float32(weights).expand(len(values), *values[0].shape[:-1])
     if torch.compiler.is_compiling():
         return _sum(weights, values), list(values)
     total, *again = _Sum.apply(weights, *values)
@@ -54,7 +54,7 @@ def weighted_sum(
 
 def _logits(value: Tensor, queries: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """With the key norm, which is one scalar per token."""
-    value = wide(value)
+    value = at_least_float32(value)
     scale = (torch.linalg.vector_norm(value, dim=-1).square() / value.shape[-1] + eps).rsqrt()
     with no_autocast(value):
         return F.linear(value, queries.to(value.dtype)).movedim(-1, 0) * scale, scale
@@ -79,7 +79,7 @@ class _Logits(torch.autograd.Function):
         if of_scale is not None:
             of_log_scale = of_log_scale + of_scale * scale
         along = (of_log_scale * scale.square() / -value.shape[-1])[..., None]
-        tokens, of_dots = wide(value).reshape(-1, value.shape[-1]), (grad * scale).reshape(len(grad), -1)
+        tokens, of_dots = at_least_float32(value).reshape(-1, value.shape[-1]), (grad * scale).reshape(len(grad), -1)
         with no_autocast(value):
             of_value = _added(later, along, value).reshape(tokens.shape)
             return of_value.addmm_(of_dots.T, queries.to(tokens.dtype)).view(value.shape), of_dots @ tokens, None
@@ -114,7 +114,7 @@ class _Sum(torch.autograd.Function):
         if grad is None:
             return None, *later
         weights, *values = ctx.saved_tensors
-        grad = wide(grad)
+        grad = at_least_float32(grad)
         scratch = None if torch.is_grad_enabled() else torch.empty_like(grad)  # reused, it stays in the cache
         of_weights, of_values = [], []
         for weight, value, so_far in zip(weights[..., None].unbind(), values, later, strict=True):

@@ -4,7 +4,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from attnres_lens.hooks.parameters import wide
+from attnres_lens.hooks.core.tensors import at_least_float32
 from attnres_lens.models.schemes.interface import Scheme, State
 from attnres_lens.models.schemes.products import no_autocast
 
@@ -40,7 +40,7 @@ class TwoPhase(Scheme):
         place = index % self.block_size
         h = mixes.select(-2, place)
         if running:
-            total = wide(running[0])
+            total = at_least_float32(running[0])
             with no_autocast(total):
                 dot = total @ self.by_reader[index]
             h = h.lerp(total, dot.div_(self._length(total)).sub_(log_sums.select(-2, place)).sigmoid_())
@@ -59,10 +59,10 @@ class TwoPhase(Scheme):
         )
 
     def _length(self, values: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(wide(values), dim=-1, keepdim=True).hypot_(self.floor)
+        return torch.linalg.vector_norm(at_least_float32(values), dim=-1, keepdim=True).hypot_(self.floor)
 
     def _phase_one(self, blocks: Tensor, lengths: Tensor, number: int) -> State:
-        values = wide(blocks)
+        values = at_least_float32(blocks)
         with no_autocast(values):
             logits = (values @ self.by_block[number]).div_(lengths).mT
             mixes = logits.softmax(dim=-1) @ values
