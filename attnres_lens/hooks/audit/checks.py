@@ -23,7 +23,13 @@ MIN_TOKENS = 4
 
 @torch.inference_mode(False)
 def audit(
-    model: nn.Module, inputs: Inputs, *, fresh: bool = False, tokenizer: Any = None, wiring: Wiring | None = None
+    model: nn.Module,
+    inputs: Inputs,
+    *,
+    fresh: bool = False,
+    tokenizer: Any = None,
+    wiring: Wiring | None = None,
+    stack: str | None = None,
 ) -> Audit:
     """How this model's residuals depart from the Attention Residuals paper.
 
@@ -31,7 +37,7 @@ def audit(
     is said to be untrained, and its own weights must be uniform too.
     """
     model = unwrap(model)
-    found = Evidence(model, prepare(model, inputs, tokenizer).call, declared(model, wiring))
+    found = Evidence(model, prepare(model, inputs, tokenizer).call, declared(model, wiring), stack)
     if len(found.mixes.rows[0].value) < MIN_TOKENS:
         raise InputError(f"An audit compares tokens, and needs at least {MIN_TOKENS}. Give a longer input.")
     if not found.inner:

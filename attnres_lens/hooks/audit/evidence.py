@@ -17,9 +17,9 @@ from attnres_lens.schema import FINAL
 
 
 class Evidence:
-    def __init__(self, model: nn.Module, call: Call, wiring: Wiring | None) -> None:
+    def __init__(self, model: nn.Module, call: Call, wiring: Wiring | None, stack: str | None = None) -> None:
         self._model, self._call = model, call
-        self.wiring, self.mixes = measure(model, call, wiring)
+        self.wiring, self.mixes = measure(model, call, wiring, stack=stack)
         self.slack = self.mixes.slack
         self.names = [row.name for row in self.wiring.readers]
         self.sources = [row.name for row in self.wiring.sources]

@@ -98,6 +98,8 @@ class Wiring:
     """Whether readers weigh blocks by a softmax, so that there is an alpha. By default it is measured."""
     value_eps: float | None = None
     """Where blocks are RMS-normalised before they are weighed: the eps of that norm."""
+    stack: str | None = None
+    """Which stack of an encoder-decoder the rows belong to: "encoder" or "decoder"."""
 
     def __post_init__(self) -> None:
         for name, row in (("reads", Reader), ("writes", Source)):
@@ -113,6 +115,7 @@ class Wiring:
             raise InputError(f"This model has {len(self.writes):,} sources, and the limit is {MAX_SOURCES:,}.")
         if self.block_size is not None:
             require_count("block_size", self.block_size)
+        check_stack(self.stack)
         if self.heads > 1 and not all(it.heads == self.heads and isinstance(it.weights, str) for it in self.readers):
             raise InputError("Several heads cannot be solved for. Every reader must report `weights` with as many.")
 
@@ -154,6 +157,12 @@ class Wiring:
         for name in ("reads", "writes"):
             lines += [f"    {name}=[", *(f"        {row!r}," for row in getattr(self, name)), "    ],"]
         return "\n".join([*lines, *(f"    {setting}," for setting in _settings(self)), ")"])
+
+
+def check_stack(stack: str | None) -> None:
+    """Raise an error unless `stack` names a stack of an encoder-decoder, or is None."""
+    if stack not in (None, "encoder", "decoder"):
+        raise InputError(f"stack must be 'encoder' or 'decoder'; got {stack!r}.")
 
 
 def block_name(source_index: int, block_size: int) -> str:

@@ -8,7 +8,7 @@ from torch import nn
 
 from attnres_lens.errors import InputError, LensWarning
 from attnres_lens.hooks.core.calls import Call
-from attnres_lens.hooks.core.wiring import Reader, Source, Tap, Wiring
+from attnres_lens.hooks.core.wiring import Reader, Source, Tap, Wiring, check_stack
 from attnres_lens.hooks.discovery.graph import descends
 from attnres_lens.hooks.discovery.naming import kind_of, numbered, parameters_by_source, reader_names
 from attnres_lens.hooks.discovery.patterns import check_modules, match
@@ -31,14 +31,15 @@ def declared(model: nn.Module, wiring: Wiring | None) -> Wiring | None:
     return wiring
 
 
-def resolve(model: nn.Module, call: Call, wiring: Wiring | None) -> Wiring:
-    return wiring if wiring is not None and wiring.complete else measure(model, call, wiring)[0]
+def resolve(model: nn.Module, call: Call, wiring: Wiring | None, stack: str | None = None) -> Wiring:
+    return wiring if wiring is not None and wiring.complete else measure(model, call, wiring, stack=stack)[0]
 
 
 def measure(
-    model: nn.Module, call: Call, wiring: Wiring | None, overrides: Overrides | None = None
+    model: nn.Module, call: Call, wiring: Wiring | None, overrides: Overrides | None = None, stack: str | None = None
 ) -> tuple[Wiring, Mixes]:
     """Trace the model, and fill in all that `wiring` leaves open."""
+    check_stack(stack)
     traced = trace(model, call, overrides)
     scene, structure, given = (*discover(traced), {}) if wiring is None else match(model, traced, wiring)
     mixes = Mixes(scene, structure)
