@@ -1,17 +1,20 @@
 """Runs on disk. The only code that touches zarr."""
 
 from attnres_lens.store.ablations import save_ablation
-from attnres_lens.store.paths import require_free, set_aside
-from attnres_lens.store.reading import find_runs, open_run, open_runs
+from attnres_lens.store.paths import local_path, require_free, set_aside
+from attnres_lens.store.pending import expect_write
+from attnres_lens.store.reading import find_runs, open_run, open_runs, verify_run
 from attnres_lens.store.root import is_run, last_commit
 from attnres_lens.store.saving import report_identical, save_run
 from attnres_lens.store.writer import RunWriter, scalar_key
 
 __all__ = [
     "RunWriter",
+    "expect_write",
     "find_runs",
     "is_run",
     "last_commit",
+    "local_path",
     "open_run",
     "open_runs",
     "report_identical",
@@ -20,4 +23,5 @@ __all__ = [
     "save_run",
     "scalar_key",
     "set_aside",
+    "verify_run",
 ]

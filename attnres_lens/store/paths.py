@@ -1,15 +1,34 @@
 """Who may write where: one writer to a run, and nothing overwritten."""
 
+import os
+import re
 import tempfile
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from attnres_lens.errors import OccupiedError
+from attnres_lens.errors import InputError, OccupiedError
+from attnres_lens.files import PathLike
 from attnres_lens.store import root
 
 SHELF = ".set-aside"
 LOCK_FILE = ".writer.lock"
+
+#: `Path` turns `s3://bucket` into `s3:/bucket`. A single letter is a Windows drive. fsspec chains schemes with `::`.
+URL = re.compile(r"(\w+::)*[A-Za-z][A-Za-z0-9+.-]+:([/\\]|$)")
+
+
+def local_path(path: PathLike) -> Path:
+    """Return the absolute path of a run or of a folder of runs, with `~` expanded.
+
+    A URL is refused. It would become a local folder called `s3:`, which is lost with the machine.
+    """
+    if URL.match(os.fspath(path)):
+        raise InputError(
+            f"{path} is a URL, but runs can only be kept on a file system. Give a local or mounted folder, and copy "
+            "the runs to or from there."
+        )
+    return Path(path).expanduser().absolute()
 
 
 def lock(path: Path) -> FileLock:

@@ -1,22 +1,37 @@
 """Finding and opening runs."""
 
 import os
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
 import xarray as xr
 from zarr.storage import LocalStore
 
-from attnres_lens.errors import InputError, NotFoundError, StoreError
+from attnres_lens.errors import InputError, LensWarning, NotFoundError, StoreError
+from attnres_lens.files import PathLike
 from attnres_lens.store.disk import CheckedStore
+from attnres_lens.store.paths import local_path
+from attnres_lens.store.pending import wait_for_writes
 from attnres_lens.store.root import is_run, last_commit, read_root
-
-PathLike = str | os.PathLike[str]
 
 
 def open_run(path: PathLike) -> xr.DataTree:
     """A run as of its last commit, read lazily: the groups `depth`, `scalars` and `tokens`, where it has them."""
-    path = Path(path).expanduser().absolute()
+    path = local_path(path)
+    wait_for_writes(path)
+    return open_committed(path)
+
+
+def verify_run(path: PathLike) -> None:
+    """Read every chunk of a run, and raise a `StoreError` that names the run if one is damaged."""
+    for group in open_run(path).children.values():
+        for variable in group.variables.values():
+            variable.load()
+
+
+def open_committed(path: Path) -> xr.DataTree:
+    """Open a run without waiting for any write."""
     store = CheckedStore(LocalStore(path, read_only=True), _Unchanged(path))
     try:
         run = xr.open_datatree(store, engine="zarr", consolidated=True, chunks=None, cache=False)  # type: ignore[arg-type]
@@ -45,20 +60,30 @@ class _Unchanged:
             self._stamp = stamp
 
 
-def open_runs(paths: PathLike | Iterable[PathLike]) -> dict[str, xr.DataTree]:
+def open_runs(paths: PathLike | Iterable[PathLike], *, skip_damaged: bool = False) -> dict[str, xr.DataTree]:
     """Open all runs below a folder, or those in a list, by name."""
-    return {name: open_run(path) for name, path in find_runs(paths).items()}
+    runs = {}
+    for name, path in find_runs(paths).items():
+        try:
+            if skip_damaged:
+                verify_run(path)
+            runs[name] = open_run(path)
+        except StoreError as error:
+            if not skip_damaged:
+                raise
+            warnings.warn(f"The run {name} is left out. {error}", LensWarning, stacklevel=2)
+    return runs
 
 
 def find_runs(paths: PathLike | Iterable[PathLike]) -> dict[str, Path]:
     """Each run's path by its name: the part of the path, without `.zarr`, that tells it from the others."""
     if isinstance(paths, str | os.PathLike):
-        base = Path(paths).expanduser().absolute()
+        base = local_path(paths)
         if not base.is_dir():
             raise NotFoundError(f"There is no folder of runs at {paths}.")
         found, base = ([base], base.parent) if is_run(base) else (_below(base), base)
     else:
-        found = list(dict.fromkeys(Path(os.path.abspath(Path(path).expanduser())) for path in paths))  # noqa: PTH100
+        found = list(dict.fromkeys(Path(os.path.abspath(local_path(path))) for path in paths))  # noqa: PTH100
         if not found:
             raise InputError("The list of runs is empty.")
         base = Path(os.path.commonpath([path.parent for path in found]))

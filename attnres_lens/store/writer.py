@@ -16,8 +16,9 @@ import xarray as xr
 
 from attnres_lens.errors import InputError, OccupiedError, StoreError, require_count
 from attnres_lens.store import root
-from attnres_lens.store.paths import lock, require_free, shelf_for
-from attnres_lens.store.reading import open_run
+from attnres_lens.store.paths import local_path, lock, require_free, shelf_for
+from attnres_lens.store.pending import note_writing_thread
+from attnres_lens.store.reading import open_committed
 from attnres_lens.store.table import Table, blank
 
 COPY_BYTES = 2**26
@@ -45,7 +46,7 @@ class RunWriter:
         token_slots: int = 0,
         resume: bool = False,
     ) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = local_path(path)
         self.resumed = resume and root.is_run(self.path)
         self._token_slots = token_slots
         if not self.resumed and not root.is_run(self.path):
@@ -82,7 +83,7 @@ class RunWriter:
         self._scalar_steps = steps.get("scalars", np.empty(0, np.int64))
         self._layout = None
         if "depth" in nodes:
-            run = open_run(self.path)
+            run = open_committed(self.path)
             self._layout = Layout.of(*(run[name].to_dataset() for name in ("depth", "tokens") if name in run.children))
             self._token_slots = run["tokens"].sizes["token"] if "tokens" in run.children else 0
 
@@ -151,6 +152,7 @@ class RunWriter:
         table.write(values.expand_dims(step=np.array([step], np.int64)), table.length)
 
     def commit(self) -> None:
+        note_writing_thread(self.path)
         nodes = {node: it for table in self._tables.values() for node, it in table.nodes().items()}
         root.commit(self.path, self.attrs, nodes)
 
@@ -159,7 +161,7 @@ class RunWriter:
 
     def rewind(self, step: int) -> Path | None:
         """Take out everything from `step` on. It is kept as a run of its own, whose path is returned."""
-        run = open_run(self.path)
+        run = open_committed(self.path)
         kept = {name: int(np.searchsorted(group["step"], step)) for name, group in run.children.items()}
         replaced = {name: run[name].to_dataset().isel(step=slice(count, None)) for name, count in kept.items()}
         replaced = {name: rows for name, rows in replaced.items() if rows.sizes["step"]}
