@@ -1,12 +1,14 @@
 """Runs on disk. The only code that touches zarr."""
 
 from attnres_lens.store.ablations import save_ablation
+from attnres_lens.store.fingerprints import report_identical
 from attnres_lens.store.paths import local_path, require_free, set_aside
 from attnres_lens.store.pending import expect_write
-from attnres_lens.store.reading import find_runs, open_run, open_runs, verify_run
+from attnres_lens.store.reading import find_runs, open_committed, open_run, open_runs, verify_run
 from attnres_lens.store.root import is_run, last_commit
-from attnres_lens.store.saving import report_identical, save_run
-from attnres_lens.store.writer import RunWriter, scalar_key
+from attnres_lens.store.saving import save_run
+from attnres_lens.store.scalars import scalar_key
+from attnres_lens.store.writer import RunWriter
 
 __all__ = [
     "RunWriter",
@@ -15,6 +17,7 @@ __all__ = [
     "is_run",
     "last_commit",
     "local_path",
+    "open_committed",
     "open_run",
     "open_runs",
     "report_identical",

@@ -1,78 +1,61 @@
-"""What zarr's local store lacks: writes that reach the disk, and reads that notice a lost or replaced chunk."""
+"""The zarr store through which a run is read: one commit of it, with every chunk checked."""
 
 import asyncio
-import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-import google_crc32c
 from zarr.abc.buffer import Buffer
+from zarr.buffer import default_buffer_prototype
 from zarr.storage import LocalStore, WrapperStore
 
 from attnres_lens.errors import StoreError
-
-METADATA = "zarr.json"
-
-
-def replace_file(path: Path, content: bytes, synced: bool = True) -> None:
-    """The file has its old content or its new one whenever the process dies, or if `synced` the machine."""
-    draft = path.with_name(f"{path.name}.partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with draft.open("wb") as file:
-            file.write(content)
-            if synced:
-                file.flush()
-                os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError:
-        draft.unlink(missing_ok=True)
-        raise
-    if synced:
-        sync_folder(path.parent)
-
-
-def sync_folder(path: Path) -> None:
-    if os.name != "nt":  # Windows cannot open a folder
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-class SyncedStore(WrapperStore[LocalStore]):
-    """Chunks are synced. An array's own metadata is not, since the root's copy of it is the one that counts."""
-
-    async def set(self, key: str, value: Buffer) -> None:
-        self.set_sync(key, value)
-
-    def set_sync(self, key: str, value: Buffer) -> None:
-        replace_file(self._store.root / key, value.to_bytes(), synced=not key.endswith(METADATA))
+from attnres_lens.files import write_synced as replace_file  # noqa: F401
+from attnres_lens.store.array import committed_arrays
+from attnres_lens.store.root import METADATA, Snapshot, last_commit, read_snapshot
 
 
 class CheckedStore(WrapperStore[LocalStore]):
-    """zarr reads a missing chunk as NaN, so that "lost" looks like "diverged". `check` runs after each read."""
+    """Serves a run as of `snapshot`, and raises a `StoreError` for a chunk that does not belong to that commit."""
 
-    def __init__(self, store: LocalStore, check: Callable[[], None]) -> None:
+    def __init__(self, store: LocalStore, snapshot: Snapshot, commit_time: object) -> None:
         super().__init__(store)
-        self._check = check
+        self._snapshot = snapshot
+        self._commit_time = commit_time
+        self._arrays = committed_arrays(snapshot)
+
+    @classmethod
+    def at(cls, path: Path) -> Self:
+        """Return the store of a run's last commit."""
+        commit_time = last_commit(path)
+        return cls(LocalStore(path, read_only=True), read_snapshot(path), commit_time)
 
     def _with_store(self, store: LocalStore) -> Self:
-        return type(self)(store, self._check)
+        return type(self)(store, self._snapshot, self._commit_time)
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Buffer | None:
         return await asyncio.to_thread(self.get_sync, key, prototype=prototype, byte_range=byte_range)
 
     def get_sync(self, key: str, *, prototype: Any = None, byte_range: Any = None) -> Buffer | None:
-        value = self._store.get_sync(key, prototype=prototype, byte_range=byte_range)
-        if key.rpartition("/")[2].partition(".")[0] == "c":
-            self._check()
-            if value is None:
-                raise StoreError(f"{self._store.root} is damaged: the chunk {key} is missing.")
-            content = value.to_bytes()
-            # zarr checks this too, but its error does not say which file of which run is at fault.
-            if byte_range is None and google_crc32c.value(content[:-4]) != int.from_bytes(content[-4:], "little"):
-                raise StoreError(f"{self._store.root} is damaged: the chunk {key} fails its checksum.")
-        return value
+        buffer = (prototype or default_buffer_prototype()).buffer
+        if key == METADATA:
+            return buffer.from_bytes(self._snapshot.content)
+        node, _, file_name = key.rpartition("/")
+        if node not in self._arrays or file_name.partition(".")[0] != "c":
+            return self._store.get_sync(key, prototype=prototype, byte_range=byte_range)
+        chunk = 0 if file_name == "c" else int(file_name.split(".")[1])
+        try:
+            content = self._arrays[node].checked_bytes(chunk)
+        finally:
+            self._require_same_history()  # if this fails too, it is the reason
+        return None if content is None else buffer.from_bytes(content)
+
+    def _require_same_history(self) -> None:
+        """Appending leaves an open run's rows as they are. Rewinding, or another run at the same path, does not."""
+        opened = self._snapshot
+        commit_time = last_commit(opened.path)
+        if commit_time == self._commit_time:
+            return
+        now = read_snapshot(opened.path)
+        if (now.attrs.get("id"), now.rewinds) != (opened.attrs.get("id"), opened.rewinds):
+            raise StoreError(f"{opened.path} was rewound or replaced after it was opened. Open it again.")
+        self._commit_time = commit_time

@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from attnres_lens.errors import InputError, OccupiedError
-from attnres_lens.files import PathLike
+from attnres_lens.files import DRAFT_SUFFIX, PathLike
 from attnres_lens.store import root
 
 SHELF = ".set-aside"
@@ -43,21 +43,27 @@ def lock(path: Path) -> FileLock:
 
 def require_free(path: Path) -> None:
     """Refuse a path where anything would be overwritten."""
-    if path.exists() and (
-        not path.is_dir() or any(entry.name not in (LOCK_FILE, f"{root.METADATA}.partial") for entry in path.iterdir())
-    ):
-        what = "already holds a run" if root.is_run(path) else "exists and is not a run"
-        raise OccupiedError(f"{path} {what}; it is never overwritten. Choose another path, or move it away.")
+    path = local_path(path)
+    if not path.exists() or (path.is_dir() and all(map(_is_leftover, path.iterdir()))):
+        return
+    what = "already holds a run" if root.is_run(path) else "exists and is not a run"
+    raise OccupiedError(f"{path} {what}; it is never overwritten. Choose another path, or move it away.")
+
+
+def _is_leftover(entry: Path) -> bool:
+    """Return whether this is a file that a writer leaves if it is killed before its first commit."""
+    is_draft = entry.name.endswith(DRAFT_SUFFIX) and entry.name.startswith((".", root.METADATA))
+    return entry.name == LOCK_FILE or (is_draft and entry.is_file())
 
 
 def shelf_for(path: Path) -> Path:
-    """A new path for what a run sets aside, in a hidden folder beside it where `find_runs` does not look."""
+    """Return a new path for what a run sets aside, in a hidden folder beside it where `find_runs` does not look."""
     shelf = path.parent / SHELF
     shelf.mkdir(exist_ok=True)
     return Path(tempfile.mkdtemp(prefix=f"{path.stem}-", dir=shelf)) / path.name
 
 
 def set_aside(path: Path) -> Path:
-    """Move a run that nobody is writing out of the way."""
+    """Move a run that nobody is writing out of the way, and return its new path."""
     lock(path).release()
     return path.rename(shelf_for(path))

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from attnres_lens.files import PathLike
 from attnres_lens.store.paths import local_path
@@ -20,7 +21,7 @@ class PendingWrite:
 
 
 _pending: set[PendingWrite] = set()
-_writing_threads: dict[str, threading.Thread] = {}
+_writing_threads: WeakValueDictionary[str, threading.Thread] = WeakValueDictionary()
 
 
 def expect_write(path: PathLike) -> Callable[[], None]:

@@ -1,67 +1,65 @@
-"""Finding and opening runs."""
+"""Finding, opening and checking runs."""
 
 import os
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
 import xarray as xr
-from zarr.storage import LocalStore
 
 from attnres_lens.errors import InputError, LensWarning, NotFoundError, StoreError
 from attnres_lens.files import PathLike
+from attnres_lens.store.array import COPY_ADVICE, committed_arrays
 from attnres_lens.store.disk import CheckedStore
 from attnres_lens.store.paths import local_path
 from attnres_lens.store.pending import wait_for_writes
-from attnres_lens.store.root import is_run, last_commit, read_root
+from attnres_lens.store.root import LEDGER, is_run, read_snapshot
 
 
 def open_run(path: PathLike) -> xr.DataTree:
-    """A run as of its last commit, read lazily: the groups `depth`, `scalars` and `tokens`, where it has them."""
+    """Open a run as of its last commit.
+
+    Values are read only when they are used, so the `StoreError` for a damaged chunk may come then.
+
+        run = al.open_run("runs/full.zarr")
+        mixing = run["depth"]["mixing"].sel(step=100)
+
+    Args:
+        path: The run's folder.
+
+    Returns:
+        A tree with the groups `depth`, `scalars`, `tokens` and `ablation-…`, where the run has them.
+    """
     path = local_path(path)
     wait_for_writes(path)
     return open_committed(path)
 
 
-def verify_run(path: PathLike) -> None:
-    """Read every chunk of a run, and raise a `StoreError` that names the run if one is damaged."""
-    for group in open_run(path).children.values():
-        for variable in group.variables.values():
-            variable.load()
-
-
 def open_committed(path: Path) -> xr.DataTree:
-    """Open a run without waiting for any write."""
-    store = CheckedStore(LocalStore(path, read_only=True), _Unchanged(path))
+    """Open a run without waiting for the writes that this process has promised. Code that makes them uses this."""
+    store = CheckedStore.at(path)
     try:
         run = xr.open_datatree(store, engine="zarr", consolidated=True, chunks=None, cache=False)  # type: ignore[arg-type]
     except (ValueError, KeyError, TypeError, RuntimeError) as error:
         raise StoreError(f"{path} is damaged: {error}") from error
+    for name, group in run.children.items():
+        if "step" in group.coords:
+            _require_ascending(path, name, group["step"].values)
+    run.attrs.pop(LEDGER, None)
     run.encoding["source"] = str(path)
     return run
 
 
-class _Unchanged:
-    """Appending leaves an open run's rows as they are. Rewinding, or another run at the same path, does not."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._stamp = last_commit(path)
-        self._history = self._read()
-
-    def _read(self) -> tuple:
-        attrs, _ = read_root(self._path)
-        return attrs.get("id"), attrs.get("rewinds")
-
-    def __call__(self) -> None:
-        if (stamp := last_commit(self._path)) != self._stamp:
-            if self._read() != self._history:
-                raise StoreError(f"{self._path} was rewound or replaced after it was opened. Open it again.")
-            self._stamp = stamp
-
-
 def open_runs(paths: PathLike | Iterable[PathLike], *, skip_damaged: bool = False) -> dict[str, xr.DataTree]:
-    """Open all runs below a folder, or those in a list, by name."""
+    """Open several runs, and return them by name.
+
+        runs = al.open_runs("runs", skip_damaged=True)
+
+    Args:
+        paths: A folder, which is searched downwards, or a list of runs.
+        skip_damaged: Check every chunk now. A damaged run is named in a `LensWarning` and left out.
+    """
     runs = {}
     for name, path in find_runs(paths).items():
         try:
@@ -75,24 +73,38 @@ def open_runs(paths: PathLike | Iterable[PathLike], *, skip_damaged: bool = Fals
     return runs
 
 
+def verify_run(path: PathLike) -> None:
+    """Check every chunk of a run's last commit, and raise a `StoreError` that names the run if one is damaged."""
+    path = local_path(path)
+    for node, array in committed_arrays(read_snapshot(path)).items():
+        for chunk in range(array.n_chunks):
+            array.checked_bytes(chunk)
+        group, _, name = node.partition("/")
+        if name == "step":
+            _require_ascending(path, group, array.read())
+
+
 def find_runs(paths: PathLike | Iterable[PathLike]) -> dict[str, Path]:
-    """Each run's path by its name: the part of the path, without `.zarr`, that tells it from the others."""
+    """Return each run's path by its name: the part of the path, without `.zarr`, that tells it from the others."""
     if isinstance(paths, str | os.PathLike):
-        base = local_path(paths)
-        if not base.is_dir():
+        folder = local_path(paths)
+        if not folder.is_dir():
             raise NotFoundError(f"There is no folder of runs at {paths}.")
-        found, base = ([base], base.parent) if is_run(base) else (_below(base), base)
+        found, base = ([folder], folder.parent) if is_run(folder) else (_runs_below(folder), folder)
     else:
-        found = list(dict.fromkeys(Path(os.path.abspath(local_path(path))) for path in paths))  # noqa: PTH100
+        found = list(dict.fromkeys(Path(os.path.normpath(local_path(path))) for path in paths))
         if not found:
             raise InputError("The list of runs is empty.")
         base = Path(os.path.commonpath([path.parent for path in found]))
-    relative = {path.relative_to(base).as_posix(): path for path in found}
-    short = {name: name.removesuffix(".zarr") for name in relative}
-    return {name if short[name] in relative else short[name]: path for name, path in relative.items()}
+    by_full_name = {path.relative_to(base).as_posix(): path for path in found}
+    by_name = {}
+    for full_name, path in by_full_name.items():
+        short_name = full_name.removesuffix(".zarr")
+        by_name[full_name if short_name in by_full_name else short_name] = path
+    return by_name
 
 
-def _below(folder: Path) -> list[Path]:
+def _runs_below(folder: Path) -> list[Path]:
     found = []
     for parent, children, _ in os.walk(folder):
         visible = sorted(name for name in children if not name.startswith("."))
@@ -100,3 +112,9 @@ def _below(folder: Path) -> list[Path]:
         found += [Path(parent, name) for name in runs]
         children[:] = [name for name in visible if name not in runs and not name.endswith(".zarr")]
     return found
+
+
+def _require_ascending(path: Path, group: str, steps: np.ndarray) -> None:
+    """Catch an outdated chunk of steps in a run of version 0.1, whose chunks have no stamp to check."""
+    if (np.diff(steps, prepend=-1) <= 0).any():
+        raise StoreError(f"{path} is damaged: the steps of {group} are incomplete or out of order. {COPY_ADVICE}")

@@ -6,7 +6,9 @@ exist for them until the file is replaced, which is atomic.
 
 import json
 import math
+import zlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -14,20 +16,58 @@ from typing import Any
 import numpy as np
 
 from attnres_lens.errors import NotFoundError, StoreError
+from attnres_lens.files import sync_folder, write_synced
 from attnres_lens.schema import FORMAT_VERSION
-from attnres_lens.store.disk import METADATA, replace_file
 
 PRODUCER = "attnres-lens"
+METADATA = "zarr.json"
+
+#: The root attribute in which the store lists the version of every chunk. Users of a run do not see it.
+LEDGER = "chunk_ledger"
+
+#: A folder that has one of these was a run, even if its root is gone or has not been copied yet.
+TRACES_OF_A_RUN = ("depth/mixing", f"depth/{METADATA}", f"scalars/{METADATA}")
 
 
-def read_root(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The last commit's attributes and nodes, or an error that says why this is not a run that can be read."""
+@dataclass(frozen=True)
+class Snapshot:
+    """A run's root as of one commit."""
+
+    path: Path
+    content: bytes
+    attrs: dict[str, Any]
+    #: The zarr metadata of each group and array, by its path in the run.
+    nodes: dict[str, Any]
+    #: Empty in a run of version 0.1.
+    ledger: dict[str, Any]
+
+    @property
+    def run_tag(self) -> int:
+        """The number that this run's chunks are stamped with."""
+        return self.ledger.get("run_tag", zlib.crc32(str(self.attrs.get("id")).encode()))
+
+    @property
+    def rewinds(self) -> int:
+        """How often committed rows have been taken out of the run."""
+        return self.attrs.get("rewinds", 0)
+
+    @property
+    def identity(self) -> tuple[str | None, str | None]:
+        """What tells this commit from every other one, of this run or of another."""
+        return self.attrs.get("id"), self.ledger.get("commit")
+
+
+def read_snapshot(path: Path) -> Snapshot:
+    """Read the last commit, or raise an error that says why this is not a run that can be read."""
     if not path.exists():
         raise NotFoundError(f"There is no run at {path}.")
     if not (path / METADATA).is_file():
+        if is_run(path):
+            raise StoreError(f"{path} is damaged: its {METADATA} is missing.")
         raise StoreError(f"{path} is not a run: it has no {METADATA}. For a folder of runs, use open_runs.")
+    content = (path / METADATA).read_bytes()
     try:
-        root = json.loads((path / METADATA).read_bytes())
+        root = json.loads(content)
         attrs = root["attributes"]
         if attrs.get("producer") != PRODUCER:
             raise StoreError(f"{path} is a zarr store, but not a run of {PRODUCER}.")
@@ -36,21 +76,31 @@ def read_root(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
                 f"{path} is in format {attrs['format_version']}, and this version of {PRODUCER} reads up to "
                 f"{FORMAT_VERSION}. Upgrade it."
             )
-        return attrs, dict(root["consolidated_metadata"]["metadata"])
+        ledger = dict(attrs.pop(LEDGER, {}))
+        return Snapshot(path, content, attrs, dict(root["consolidated_metadata"]["metadata"]), ledger)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise StoreError(f"{path} is damaged: its {METADATA} cannot be read ({error!r}).") from error
 
 
+def read_root(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the last commit's attributes and nodes, in the form that `commit` takes."""
+    snapshot = read_snapshot(path)
+    return snapshot.attrs | {LEDGER: snapshot.ledger}, snapshot.nodes
+
+
 def is_run(path: Path) -> bool:
-    """Whether a folder is meant as a run. A damaged one counts, so that it is reported and not passed over."""
+    """Return whether a folder is meant as a run. A damaged one counts, so that it is reported and not passed over."""
     try:
-        return _is_ours(path, last_commit(path))
+        commit_time = last_commit(path)
+        if commit_time is None:
+            return any((path / trace).exists() for trace in TRACES_OF_A_RUN)
+        return _is_ours(path, commit_time)
     except OSError:
         return False
 
 
 @lru_cache(maxsize=16384)  # the dashboard asks of every run at every click
-def _is_ours(path: Path, stamp: object) -> bool:
+def _is_ours(path: Path, _commit_time: object) -> bool:
     try:
         return json.loads((path / METADATA).read_bytes())["attributes"].get("producer") == PRODUCER
     except (ValueError, KeyError, TypeError, AttributeError):
@@ -58,7 +108,7 @@ def _is_ours(path: Path, stamp: object) -> bool:
 
 
 def last_commit(path: Path) -> tuple[int, int] | None:
-    """A cheap stamp that changes with every commit; None once the run is gone."""
+    """Return a value that is cheap to get and changes with every commit, or None once the run is gone."""
     try:
         stat = (path / METADATA).stat()
     except OSError:
@@ -72,17 +122,20 @@ def commit(path: Path, attrs: Mapping[str, Any], nodes: Mapping[str, Any]) -> No
     `zarr.consolidate_metadata` would publish whatever lies in the folder, could not change the attributes in the same
     step, and does not sync.
     """
-    root = {
-        "zarr_format": 3,
-        "node_type": "group",
-        "attributes": plain({**attrs, "producer": PRODUCER, "format_version": FORMAT_VERSION}),
-        "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": dict(sorted(nodes.items()))},
-    }
-    replace_file(path / METADATA, json.dumps(root, allow_nan=False).encode())
+    attributes = plain({**attrs, LEDGER: {}, "producer": PRODUCER, "format_version": FORMAT_VERSION})
+    attributes[LEDGER] = attrs.get(LEDGER, {})
+    # One call for thousands of arrays would keep the training thread from running until it returns.
+    entries = ", ".join(f"{json.dumps(name)}: {json.dumps(nodes[name])}" for name in sorted(nodes))
+    root = (
+        f'{{"zarr_format": 3, "node_type": "group", "attributes": {json.dumps(attributes, allow_nan=False)}, '
+        f'"consolidated_metadata": {{"kind": "inline", "must_understand": false, "metadata": {{{entries}}}}}}}'
+    )
+    write_synced(path / METADATA, root.encode())
+    sync_folder(path)
 
 
 def plain(value: Any) -> Any:
-    """`value` as strict JSON: NaN, infinities and anything that JSON lacks become text."""
+    """Return `value` as strict JSON: NaN, infinities and anything that JSON lacks become text."""
     if isinstance(value, np.ndarray | np.generic):
         return plain(value.tolist())
     if isinstance(value, Mapping):

@@ -1,109 +1,178 @@
-"""One group of a run: arrays that grow together along `step`."""
+"""One group of a run: arrays that grow together along `step`, and their labels."""
 
 import json
 import math
 import shutil
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import xarray as xr
-import zarr
-from zarr.codecs import Crc32cCodec, ZstdCodec
-from zarr.storage import LocalStore
 
-from attnres_lens.store.disk import METADATA, SyncedStore, replace_file, sync_folder
-from attnres_lens.store.root import plain
+from attnres_lens.files import atomic_write, sync_folder
+from attnres_lens.store.array import StoredArray, array_metadata, is_text
+from attnres_lens.store.root import METADATA, Snapshot
 
 # Small chunks make a long run slow to open, and large ones make each append rewrite much.
 CHUNK_BYTES = 2**18
 CHUNK_ROWS = 4096
-CONFIG: Any = {"write_empty_chunks": True}  # so that a missing chunk is a lost one, and not one of NaNs
 GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
 
 
-class Table:
-    """Nothing written here is visible to readers before the next commit."""
+@dataclass(frozen=True)
+class Column:
+    """Values for some rows of one array."""
 
-    def __init__(self, run: Path, name: str, committed: Mapping[str, Any]) -> None:
-        """Open the group as `committed` has it, and undo all that a writer left unfinished in it."""
-        self.name = name
-        self._folder = run / name
-        self._arrays: dict[str, zarr.Array] = {}
-        kept = {node.partition("/")[2]: it for node, it in committed.items() if node.startswith(f"{name}/")}
-        replace_file(self._folder / METADATA, json.dumps(GROUP).encode())
-        for entry in self._folder.iterdir():
-            if entry.is_dir() and entry.name not in kept:
-                shutil.rmtree(entry)
-        for draft in self._folder.rglob("*.partial"):
-            if draft.is_file():
-                draft.unlink()
-        for array, metadata in kept.items():
-            replace_file(self._folder / array / METADATA, json.dumps(metadata).encode(), synced=False)
-            self._arrays[array] = zarr.open_array(self._store(array), mode="r+").with_config(CONFIG)
+    rows: np.ndarray
+    values: np.ndarray
+    dims: tuple[str, ...]
+    attrs: Mapping[str, Any]
+
+
+class Table:
+    """A group that is open for writing. No new row is visible to readers before the next commit.
+
+    Args:
+        snapshot: The commit to start from.
+        name: The group's name.
+        arrays: The arrays that the group has in that commit, by name.
+        era: The era of the chunks that will be written.
+        require_own_run: Called before an array's files are changed. It raises if another run has taken the path.
+    """
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        name: str,
+        arrays: dict[str, StoredArray],
+        era: int,
+        require_own_run: Callable[[], None],
+    ) -> None:
+        self.name, self.arrays = name, arrays
+        self._snapshot, self._era, self._require_own_run = snapshot, era, require_own_run
+        self._folder = snapshot.path / name
+        self._is_repaired = False
 
     @property
     def length(self) -> int:
-        return self._arrays["step"].shape[0] if "step" in self._arrays else 0
+        return self.arrays["step"].length if "step" in self.arrays else 0
+
+    @property
+    def last_step(self) -> int:
+        """The step of the last row, or -1 if there is none."""
+        return int(self.arrays["step"].read(self.length - 1)[0]) if self.length else -1
+
+    def find_rows(self, steps: Sequence[int]) -> dict[int, int]:
+        """Return the row of each of these steps that the table has. Only the chunks that they span are read."""
+        if not steps or not self.length:
+            return {}
+        stored = self.arrays["step"]
+        chunk_starts = range(0, self.length, stored.chunk_rows)
+
+        def start_of_chunk_with(step: int) -> int:
+            position = bisect_right(chunk_starts, step, key=lambda row: stored.read(row, row + 1)[0])
+            return chunk_starts[max(0, position - 1)]
+
+        start = start_of_chunk_with(min(steps))
+        stored_steps = stored.read(start, start_of_chunk_with(max(steps)) + stored.chunk_rows)
+        found, positions, _ = np.intersect1d(stored_steps, steps, return_indices=True)
+        return dict(zip(found.tolist(), (start + positions).tolist(), strict=True))
 
     def nodes(self) -> dict[str, Any]:
-        """The metadata that a commit must publish."""
-        arrays = {f"{self.name}/{it}": json.loads((self._folder / it / METADATA).read_bytes()) for it in self._arrays}
+        """Return the metadata that a commit must publish."""
+        arrays = {array.node: array.metadata for array in self.arrays.values()}
         return {self.name: GROUP, **arrays} if arrays else {}
 
     def write(self, rows: xr.Dataset, start: int) -> None:
-        """Put `rows` at `start`, as the table's last rows. A variable that is new is blank in earlier rows."""
+        """Put `rows` at `start`, as the table's last rows.
+
+        A variable that is new is blank in the earlier rows, and one that `rows` lacks is blank in these.
+        """
         stop = start + rows.sizes["step"]
+        brings_new_names = not rows.variables.keys() <= self.arrays.keys()
+        columns = {}
         for name, variable in rows.variables.items():
-            is_new = name not in self._arrays
-            array = self._create(str(name), variable, rows) if is_new else self._arrays[str(name)]
-            if "step" in variable.dims:
-                array.resize((stop, *array.shape[1:]))
-                if is_new and start:
-                    array[:start] = array.fill_value
-                array[start:stop] = variable.values
-            elif is_new:
-                array[...] = variable.values
-            self._arrays[str(name)] = array
-        sync_folder(self._folder)
+            dims = tuple(map(str, variable.dims))
+            attrs = _attributes(str(name), rows) if brings_new_names else {}
+            if "step" in dims:
+                columns[str(name)] = Column(np.arange(start, stop), variable.values, dims, attrs)
+            elif name not in self.arrays:
+                labels = np.atleast_1d(variable.values)
+                columns[str(name)] = Column(np.arange(len(labels)), labels, dims, attrs)
+            if name in self.arrays and "coordinates" in attrs:
+                _add_coordinates(self.arrays[str(name)], attrs["coordinates"])
+        self.put(columns, stop)
 
-    def read(self, start: int = 0, names: Iterable[str] | None = None) -> dict[str, np.ndarray]:
-        """Arrays from row `start` on."""
-        return {name: np.asarray(self._arrays[name][start:]) for name in names or self._arrays if name in self._arrays}
+    def put(self, columns: Mapping[str, Column], length: int) -> None:
+        """Grow the table to `length` rows, and write these values. No other chunk is touched."""
+        self._repair()
+        new_arrays = {name: self._create(name, column) for name, column in columns.items() if name not in self.arrays}
+        self.arrays |= new_arrays
+        self.resize(length)
+        for name, column in columns.items():
+            self._require_own_run()
+            self.arrays[name].put(column.rows, column.values, self._era)
+        if new_arrays:
+            sync_folder(self._folder)
 
-    def _store(self, array: str) -> SyncedStore:
-        return SyncedStore(LocalStore(self._folder / array))
+    def resize(self, length: int) -> None:
+        """Set the number of rows, without changing any file."""
+        for array in self.arrays.values():
+            if "step" in array.dims and array.length != length:
+                array.resize(length)
 
-    def _create(self, name: str, variable: xr.Variable, rows: xr.Dataset) -> zarr.Array:
-        is_text = variable.dtype.kind in "OUT"
-        chunks = variable.shape
-        if "step" in variable.dims:
-            row_bytes = 8 * math.prod(variable.shape[1:])
-            chunks = (max(1, min(CHUNK_ROWS, CHUNK_BYTES // row_bytes)), *variable.shape[1:])
-        return zarr.create_array(
-            self._store(name),
-            shape=variable.shape,
-            dtype=str if is_text else variable.dtype,
-            chunks=chunks,
-            chunk_key_encoding={"name": "default", "separator": "."},
-            compressors=[ZstdCodec(level=1), Crc32cCodec()],  # the checksum catches flipped bits
-            config=CONFIG,
-            fill_value=blank(variable.dtype),
-            dimension_names=[str(dim) for dim in variable.dims],
-            attributes=plain(_attributes(name, rows)),
-            overwrite=True,
-        )
+    def save_metadata(self) -> None:
+        """Bring each array's own `zarr.json` up to date, for programs that open a group without the root."""
+        if self._is_repaired:  # otherwise nothing was written
+            for array in self.arrays.values():
+                array.save_metadata()
+
+    def _repair(self) -> None:
+        """Before the first write, undo all that a killed writer or a rewind left in the group's folder."""
+        if self._is_repaired:
+            return
+        self._require_own_run()
+        with atomic_write(self._folder / METADATA) as draft:
+            draft.write_bytes(json.dumps(GROUP).encode())
+        for entry in self._folder.iterdir():
+            if entry.name in self.arrays:
+                self._require_own_run()
+                self.arrays[entry.name].repair(self._era)
+            elif entry.is_dir():
+                shutil.rmtree(entry)
+            elif entry.name != METADATA:
+                entry.unlink()
+        self._is_repaired = True
+
+    def _create(self, name: str, column: Column) -> StoredArray:
+        dtype, shape = column.values.dtype, column.values.shape[: len(column.dims)]
+        chunk_shape = shape
+        if "step" in column.dims:
+            row_bytes = max(1, 8 * math.prod(shape[1:]))
+            chunk_shape = (min(CHUNK_ROWS, CHUNK_BYTES // row_bytes), *shape[1:])
+            if self.length and not is_text(dtype) and dtype.kind != "f":
+                dtype = np.dtype(float)  # the earlier rows must read as NaN, and not as -1 or False
+        metadata = array_metadata(dtype, dict(zip(column.dims, shape, strict=True)), chunk_shape, column.attrs)
+        return StoredArray(self._snapshot, f"{self.name}/{name}", metadata)
 
 
-def blank(dtype: np.dtype) -> Any:
-    """What stands where there is no value."""
-    return {"f": math.nan, "i": -1, "u": 0, "b": False}.get(dtype.kind, "")
+def _attributes(name: str, rows: xr.Dataset) -> dict[str, Any]:
+    """Return a variable's attributes, with the one by which xarray knows its coordinates."""
+    variable = rows.variables[name]
+    labels = [
+        str(label)
+        for label in rows.coords
+        if label not in rows.dims and set(rows.variables[label].dims) <= set(variable.dims)
+    ]
+    if labels and name not in rows.coords:
+        return variable.attrs | {"coordinates": " ".join(labels)}
+    return variable.attrs
 
 
-def _attributes(name: str, rows: xr.Dataset) -> Mapping[str, Any]:
-    """A variable's attributes, with the one by which xarray knows its coordinates."""
-    labels = [str(coord) for coord in rows[name].coords if coord not in rows.dims]
-    if labels and name in rows.data_vars:
-        return rows[name].attrs | {"coordinates": " ".join(labels)}
-    return rows[name].attrs
+def _add_coordinates(array: StoredArray, coordinates: str) -> None:
+    """Name new coordinates in an array's attributes. xarray takes one that no array names for a variable."""
+    attrs = array.metadata["attributes"]
+    names = dict.fromkeys([*attrs.get("coordinates", "").split(), *coordinates.split()])
+    array.metadata["attributes"] = attrs | {"coordinates": " ".join(names)}

@@ -1,11 +1,9 @@
 """Appending to a run, one atomic commit at a time."""
 
-import os
-import re
 import shutil
+import time
 import uuid
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from types import TracebackType
@@ -15,32 +13,34 @@ import numpy as np
 import xarray as xr
 
 from attnres_lens.errors import InputError, OccupiedError, StoreError, require_count
+from attnres_lens.files import PathLike
+from attnres_lens.schema import ABLATION_PREFIX
 from attnres_lens.store import root
+from attnres_lens.store.array import blank, committed_arrays
+from attnres_lens.store.layout import RunLayout
 from attnres_lens.store.paths import local_path, lock, require_free, shelf_for
 from attnres_lens.store.pending import note_writing_thread
-from attnres_lens.store.reading import open_committed
-from attnres_lens.store.table import Table, blank
+from attnres_lens.store.reading import open_committed, verify_run
+from attnres_lens.store.scalars import ScalarsByStep, first_nan_steps, write_scalars
+from attnres_lens.store.table import Table
 
+#: Rows that are set aside are copied in pieces of about this size.
 COPY_BYTES = 2**26
 
 
-def scalar_key(name: str) -> str:
-    """A scalar's name as an array's: slashes and other signs that a path cannot hold become dots."""
-    key = re.sub(r'[/\\:*?"<>|\x00-\x1f]', ".", name)
-    if not key.strip(". ") or key in ("step", root.METADATA) or key.startswith("__") or len(key.encode()) > 200:
-        raise InputError(f"{name!r} cannot be a scalar's name in a run. Choose another.")
-    return key
-
-
 class RunWriter:
-    """Creates a run, or with `resume` reopens one, and holds its lock. Rows become visible together, at `commit`.
+    """Creates or reopens a run, and holds its lock. New rows become visible together, at `commit`.
 
-    `token_slots` is the length of the `token` dimension, for records whose number of tokens varies.
+    Args:
+        path: The run's folder.
+        attrs: The attributes of a new run. The writer's `attrs` may be changed, and each commit publishes them.
+        token_slots: The length of the `token` dimension, for records whose number of tokens varies.
+        resume: Reopen the run at `path` if there is one. A damaged run is refused.
     """
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: PathLike,
         attrs: Mapping[str, Any] | None = None,
         *,
         token_slots: int = 0,
@@ -49,7 +49,10 @@ class RunWriter:
         self.path = local_path(path)
         self.resumed = resume and root.is_run(self.path)
         self._token_slots = token_slots
-        if not self.resumed and not root.is_run(self.path):
+        self._era = 0
+        if self.resumed:
+            verify_run(self.path)
+        elif not root.is_run(self.path):  # for a run, the lock gives the better message if it is being written
             require_free(self.path)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -60,138 +63,161 @@ class RunWriter:
             raise StoreError(f"Cannot write to {self.path}: {error.strerror}.") from error
         try:
             if not self.resumed:
-                require_free(self.path)
-                new = {
-                    "id": uuid.uuid4().hex,
-                    "created": datetime.now(UTC).isoformat(),
-                    "rewinds": 0,
-                    "state": "running",
-                }
-                root.commit(self.path, {**(attrs or {}), **new}, {})
-            self.attrs = root.read_root(self.path)[0]
+                self._create_run(attrs or {})
+            self._commit_time = root.last_commit(self.path)
+            snapshot = root.read_snapshot(self.path)
+            self._own_commits = [snapshot.identity]
+            self.attrs = snapshot.attrs
+            self._earlier_final_weights = self.attrs.get("final_weights")
             self.roll_back()
         except BaseException:
             self._lock.release()
             raise
 
     def roll_back(self) -> None:
-        """Forget all that was written since the last commit."""
-        _, nodes = root.read_root(self.path)
-        self._tables = {name: Table(self.path, name, nodes) for name in nodes if "/" not in name}
-        steps = {name: table.read(names=["step"])["step"] for name, table in self._tables.items()}
-        self.last_step = int(max(steps.get("depth", ()), default=-1))
-        self._scalar_steps = steps.get("scalars", np.empty(0, np.int64))
+        """Forget all that was written since the last commit. The next write to a group clears it from the disk."""
+        self._snapshot = snapshot = self._own_snapshot()
+        # The clock keeps this era apart from that of a writer which was killed before its first commit.
+        self._era = max(self._era + 1, snapshot.ledger.get("era", 0) + 1, time.time_ns() // 1_000_000)
+        self._tables: dict[str, Table] = {}
+        arrays = committed_arrays(snapshot)
+        for node in snapshot.nodes:
+            group, _, name = node.partition("/")
+            if name and node not in arrays:
+                raise StoreError(f"{self.path} was rewritten by another program, so nothing can be added to it.")
+            if name:
+                self._table(group).arrays[name] = arrays[node]
+        self.last_step = self._table("depth").last_step
         self._layout = None
-        if "depth" in nodes:
-            run = open_committed(self.path)
-            self._layout = Layout.of(*(run[name].to_dataset() for name in ("depth", "tokens") if name in run.children))
-            self._token_slots = run["tokens"].sizes["token"] if "tokens" in run.children else 0
+        if "depth" in snapshot.nodes:
+            self._layout = self.layout_of("depth", "tokens")
+            per_token = [array for array in self._table("tokens").arrays.values() if "token" in array.dims]
+            self._token_slots = per_token[0].shape[per_token[0].dims.index("token")] if per_token else 0
 
     def append(self, step: int, record: xr.Dataset) -> None:
-        """Add a record. The first one gives the run its attributes, variables and labels."""
+        """Add a record. The first one gives the run its attributes and labels; any one may bring new variables."""
         require_count("The step", step, least=self.last_step + 1)
         self.require_fitting(step, record)
         record = record.drop_vars("step", errors="ignore")
+        layout = RunLayout.of_record(record)
         if self._layout is None:
-            self._layout = Layout.of(record)
             self._token_slots = max(self._token_slots, record.sizes.get("token", 0))
             self.attrs = record.attrs | self.attrs
-        per_token = [name for name in record.data_vars if "token" in record[name].dims]
-        groups = {"depth": record.drop_vars(per_token)}
+        self._layout = self._layout.joined(layout) if self._layout else layout
+        self._forget_earlier_ending()
+        per_token = [name for name in record.data_vars if "token" in record.variables[name].dims]
+        self.extend("depth", step, record.drop_vars(per_token))
         if per_token:
-            groups["tokens"] = self._padded(record[per_token])
-        for name, group in groups.items():
-            self.extend(name, step, group)
+            self.extend("tokens", step, self._padded(record[per_token]))
         self.last_step = step
 
     def require_fitting(self, step: int, record: xr.Dataset) -> None:
+        """Raise an `InputError` unless this is one record, of the run's model and measured in the run's way."""
         if not isinstance(record, xr.Dataset) or "mixing" not in record or "step" in record.dims:
             raise InputError(f"Step {step} is not one record, as `capture` returns; got {type(record).__name__}.")
-        differing = self._layout.differences(Layout.of(record)) if self._layout else []
-        differing += (
-            ["its number of tokens"] if self._layout and record.sizes.get("token", 0) > self._token_slots else []
-        )
+        for name, variable in record.variables.items():
+            if variable.dtype.kind not in "fiubOUT":
+                raise InputError(f"A run holds real numbers and text, but {name} of step {step} is {variable.dtype}.")
+        if self._layout is None:
+            return
+        differing = self._layout.differences(RunLayout.of_record(record))
+        if record.sizes.get("token", 0) > self._token_slots:
+            differing.append("its number of tokens")
         if differing:
             raise InputError(
                 f"The record of step {step} differs from those in {self.path} in {', '.join(differing)}. "
                 "A run holds one model, measured one way; give the other a run of its own."
             )
 
-    def log(self, scalars: Mapping[int, Mapping[str, float]]) -> list[int]:
-        """Add scalars by step; one already stored gains them. Returns the new steps that came too late.
+    def layout_of(self, *groups: str) -> RunLayout:
+        """Return the labels and variables that these groups hold."""
+        return RunLayout.of_tables(*map(self._table, groups))
 
-        A row cannot go between stored ones, since moving those would not be atomic.
+    def log(self, scalars: ScalarsByStep) -> list[int]:
+        """Add scalars by step, also to a step that is stored already.
+
+        Returns:
+            The steps that are left out, because they are new and come before the last stored one.
         """
-        last = self._scalar_steps[-1] if len(self._scalar_steps) else -1
-        late = [it for it in scalars if it < last and self._scalar_steps[np.searchsorted(self._scalar_steps, it)] != it]
-        scalars = {step: values for step, values in scalars.items() if step not in late}
-        names = {name: scalar_key(name) for values in scalars.values() for name in values}
-        if not names:
-            return late
-        table = self._table("scalars")
-        start = int(np.searchsorted(self._scalar_steps, min(scalars)))
-        steps = np.union1d(self._scalar_steps[start:], list(scalars)).astype(np.int64)
-        stored = {key: np.empty(0) for key in names.values()} | table.read(start)
-        stored.pop("step", None)
-        columns = {key: np.pad(old, (0, len(steps) - len(old)), constant_values=np.nan) for key, old in stored.items()}
-        for row, values in zip(np.searchsorted(steps, list(scalars)), scalars.values(), strict=True):
-            for name, value in values.items():
-                columns[names[name]][row] = value
-                if np.isnan(value):  # in the array, it looks like a scalar that was not logged
-                    first = self.attrs.setdefault("first_nan", {})
-                    first[name] = min(int(steps[row]), first.get(name, int(steps[row])))
-        long_names = {key: name for name, key in names.items()}
-        variables = {key: ("step", it, {"long_name": long_names.get(key, key)}) for key, it in columns.items()}
-        table.write(xr.Dataset(variables, {"step": steps}), start)
-        self._scalar_steps = np.concatenate([self._scalar_steps[:start], steps])
-        return late
+        if not scalars:
+            return []
+        self._require_own_run()
+        too_late = write_scalars(self._table("scalars"), scalars)
+        self._forget_earlier_ending()
+        stored = {step: scalars[step] for step in scalars.keys() - too_late}
+        for name, step in first_nan_steps(stored).items():
+            first_nan = self.attrs.setdefault("first_nan", {})
+            first_nan[name] = min(step, first_nan.get(name, step))
+        return too_late
 
     def extend(self, group: str, step: int, values: xr.Dataset) -> None:
-        """Add a row to a further group."""
+        """Add one row to a group."""
         table = self._table(group)
         table.write(values.expand_dims(step=np.array([step], np.int64)), table.length)
 
     def commit(self) -> None:
-        note_writing_thread(self.path)
-        nodes = {node: it for table in self._tables.values() for node, it in table.nodes().items()}
-        root.commit(self.path, self.attrs, nodes)
+        """Publish the attributes and all rows written so far."""
+        nodes, versions = {}, {}
+        for table in self._tables.values():
+            nodes |= table.nodes()
+            versions |= {array.node: array.versions.changes for array in table.arrays.values()}
+        self._publish(self.attrs, nodes, versions)
 
     def holds_from(self, step: int) -> bool:
-        return step <= max([self.last_step, *self._scalar_steps[-1:]])
+        """Return whether a training that starts at this step would replace something."""
+        note_writing_thread(self.path)
+        # An ablation of this very step is of the weights that the training starts with.
+        last_steps = [table.last_step - name.startswith(ABLATION_PREFIX) for name, table in self._tables.items()]
+        return step <= max(last_steps)
 
-    def rewind(self, step: int) -> Path | None:
-        """Take out everything from `step` on. It is kept as a run of its own, whose path is returned."""
+    def rewind(self, step: int, groups: Collection[str] | None = None) -> Path | None:
+        """Take out the committed rows from `step` on, and keep them as a run of their own.
+
+        Args:
+            step: The first step to take out.
+            groups: Rewind only these groups. By default the training itself goes back, with every group.
+
+        Returns:
+            The path of the run that holds the rows, or None if there were none.
+        """
+        self.roll_back()
         run = open_committed(self.path)
-        kept = {name: int(np.searchsorted(group["step"], step)) for name, group in run.children.items()}
-        replaced = {name: run[name].to_dataset().isel(step=slice(count, None)) for name, count in kept.items()}
-        replaced = {name: rows for name, rows in replaced.items() if rows.sizes["step"]}
+        n_kept, replaced = {}, {}
+        for name, group in run.children.items():
+            n_kept[name] = int(np.searchsorted(group["step"], step))
+            if n_kept[name] < group.sizes["step"] and (groups is None or name in groups):
+                replaced[name] = group.to_dataset().isel(step=slice(n_kept[name], None))
         if not replaced:
             return None
-        with RunWriter(shelf_for(self.path), self.attrs | {"replaced_from_step": step}) as copy:
-            for name, rows in replaced.items():
-                table, stride = copy._table(name), max(1, COPY_BYTES * rows.sizes["step"] // rows.nbytes)
-                for start in range(0, rows.sizes["step"], stride):
-                    table.write(rows.isel(step=slice(start, start + stride)).load(), start)
-        _, nodes = root.read_root(self.path)
-        for node, metadata in nodes.items():
-            if metadata.get("dimension_names", [])[:1] == ["step"]:
-                metadata["shape"][0] = kept[node.partition("/")[0]]
+        shelf = self._copy_aside(replaced, step)
+        for name in replaced:
+            self._tables[name].resize(n_kept[name])
+            if name.startswith(ABLATION_PREFIX) and not n_kept[name]:
+                del self._tables[name]
         self.attrs["rewinds"] += 1
-        self.attrs["missing_steps"] = [it for it in self.attrs.get("missing_steps", []) if it < step]
-        self.attrs["first_nan"] = {name: it for name, it in self.attrs.get("first_nan", {}).items() if it < step}
-        root.commit(self.path, self.attrs, nodes)
+        self.attrs["set_aside"] = [*self.attrs.get("set_aside", []), shelf.relative_to(self.path.parent).as_posix()]
+        if groups is None:
+            self._forget_notes_from(step)
+        self.commit()
         self.roll_back()
-        return copy.path
+        return shelf
 
     def close(self, state: str | None) -> None:
-        """Note how the run ended, and publish no more rows than the last commit did. With None, change nothing."""
+        """Note how the run ended, and give up the lock. No row is published that the last commit did not have.
+
+        Args:
+            state: "finished" or "interrupted". With None, the run's attributes stay as they are.
+        """
         try:
-            _, nodes = root.read_root(self.path)
+            snapshot = self._own_snapshot()
             if state is not None:
-                root.commit(self.path, self.attrs | {"state": state}, nodes)
+                self._publish(self.attrs | {"state": state}, snapshot.nodes, snapshot.ledger.get("versions", {}))
+            for table in self._tables.values():
+                if table.nodes().items() <= snapshot.nodes.items():
+                    table.save_metadata()
         finally:
             self._lock.release()
-        if not nodes and state != "finished" and not self.resumed:  # it failed before it held anything
+        if not snapshot.nodes and state != "finished" and not self.resumed:  # it failed before it held anything
             shutil.rmtree(self.path)
 
     def __enter__(self) -> Self:
@@ -206,32 +232,67 @@ class RunWriter:
         finally:
             self.close(state)
 
+    def _create_run(self, attrs: Mapping[str, Any]) -> None:
+        require_free(self.path)
+        identity = {"id": uuid.uuid4().hex, "created": datetime.now(UTC).isoformat()}
+        root.commit(self.path, {**attrs, **identity, "rewinds": 0, "state": "running", root.LEDGER: {}}, {})
+
+    def _publish(self, attrs: Mapping[str, Any], nodes: Mapping[str, Any], versions: Mapping[str, Any]) -> None:
+        note_writing_thread(self.path)
+        self._require_own_run()
+        ledger = {"commit": uuid.uuid4().hex, "run_tag": self._snapshot.run_tag, "era": self._era, "versions": versions}
+        identity = (attrs["id"], ledger["commit"])
+        self._own_commits.append(identity)  # a commit can succeed and still report an error
+        root.commit(self.path, {**attrs, root.LEDGER: ledger}, nodes)
+        self._own_commits = [identity]
+        self._commit_time = root.last_commit(self.path)
+
+    def _require_own_run(self) -> None:
+        """Raise a `StoreError` unless the run at the path is still as this writer left it.
+
+        The lock cannot promise that: it goes with the folder when that is moved or deleted.
+        """
+        commit_time = root.last_commit(self.path)
+        if commit_time is None or commit_time != self._commit_time:
+            self._own_snapshot()
+            self._commit_time = commit_time
+
+    def _own_snapshot(self) -> root.Snapshot:
+        if root.last_commit(self.path) is None:
+            raise StoreError(f"The run at {self.path} was moved or deleted while it was being written.")
+        snapshot = root.read_snapshot(self.path)
+        if snapshot.identity not in self._own_commits:
+            raise StoreError(f"The run at {self.path} was replaced while it was being written. The new one is kept.")
+        return snapshot
+
+    def _copy_aside(self, groups: Mapping[str, xr.Dataset], step: int) -> Path:
+        with RunWriter(shelf_for(self.path), self.attrs | {"replaced_from_step": step}) as copy:
+            for name, rows in groups.items():
+                stride = max(1, COPY_BYTES * rows.sizes["step"] // rows.nbytes)
+                for start in range(0, rows.sizes["step"], stride):
+                    copy._table(name).write(rows.isel(step=slice(start, start + stride)).load(), start)
+        return copy.path
+
+    def _forget_notes_from(self, step: int) -> None:
+        """Drop what the attributes say about this step and later ones."""
+        self.attrs["missing_steps"] = [missing for missing in self.attrs.get("missing_steps", []) if missing < step]
+        first_nan = self.attrs.get("first_nan", {})
+        self.attrs["first_nan"] = {name: first for name, first in first_nan.items() if first < step}
+        self._forget_earlier_ending()
+
+    def _forget_earlier_ending(self) -> None:
+        """Drop the `final_weights` that the run was opened with, now that its training goes on. Newer ones stay."""
+        if self.attrs.get("final_weights") is self._earlier_final_weights:
+            self.attrs.pop("final_weights", None)
+
     def _table(self, name: str) -> Table:
         if name not in self._tables:
-            self._tables[name] = Table(self.path, name, {})
+            self._tables[name] = Table(self._snapshot, name, {}, self._era, self._require_own_run)
         return self._tables[name]
 
     def _padded(self, tokens: xr.Dataset) -> xr.Dataset:
+        """Fill the unused token slots with blanks."""
         width = (0, self._token_slots - tokens.sizes["token"])
-        return tokens.map(lambda it: it.pad(token=width, constant_values=blank(it.dtype)), keep_attrs=True)
-
-
-@dataclass(frozen=True)
-class Layout:
-    """What all records of a run have in common: for each variable, its labels or else its shape."""
-
-    entries: Mapping[str, Any]
-
-    @classmethod
-    def of(cls, *groups: xr.Dataset) -> "Layout":
-        entries: dict[str, Any] = {}
-        for group in groups:
-            entries |= {str(name): it.values.tolist() for name, it in group.coords.items() if name != "step"}
-            for name, variable in group.data_vars.items():
-                entries[str(name)] = [size for dim, size in variable.sizes.items() if dim not in ("step", "token")]
-        return cls(entries)
-
-    def differences(self, other: "Layout") -> list[str]:
-        """The first few, labels before variables."""
-        names = {**self.entries, **other.entries}
-        return [name for name in names if self.entries.get(name) != other.entries.get(name)][:4]
+        if not any(width):
+            return tokens
+        return tokens.map(lambda values: values.pad(token=width, constant_values=blank(values.dtype)), keep_attrs=True)
