@@ -1,1 +1,1 @@
-"""Causal tests: the loss when a part of the mixing is taken away."""
+"""Ablations: how the loss changes when one part of the mixing is taken away."""

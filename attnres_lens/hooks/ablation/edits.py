@@ -1,81 +1,103 @@
-"""What each kind of ablation adds to a reader's input."""
+"""The edits of a reader's input. Each returns what to add to that input, or None to leave it alone."""
 
 import math
+from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from attnres_lens.hooks.ablation.passes import Reading, Tokens, weighed
+from attnres_lens.hooks.ablation.reader_state import ReaderState, TokenVectors, weighted_sum
 
-How = Literal["zero", "mean", "renormalise"]
-
-
-def weights_of(reading: Reading, how: How) -> Float[Tensor, "token head column"]:
-    """A reader's columns are its blocks if alpha is renormalised, and otherwise its sources."""
-    return reading.alpha if how == "renormalise" else reading.mixing
+#: What takes the place of the part that is removed.
+Replacement = Literal["zero", "mean", "renormalise"]
 
 
-def has_choice(reading: Reading) -> bool:
-    return reading.is_softmax and len(reading.blocks) > 1
-
-
-def removal(reading: Reading, weights: Tensor, column: int, how: How) -> Tokens:
-    if how == "renormalise":
-        return weighed(_renormalised(weights, column) - weights, reading.blocks)
-    source = reading.sources[column]
-    return weighed(weights[..., column, None], [(source.mean(dim=0) if how == "mean" else 0) - source])
-
-
-def without_block(column: int, reading: Reading) -> Tokens | None:
-    """A reader that sees nothing else keeps it."""
-    if not has_choice(reading) or column >= len(reading.blocks):
+def without_block(block: int, state: ReaderState) -> TokenVectors | None:
+    """Share one block's alpha among the other blocks. A reader that sees no other block keeps it."""
+    if not state.has_choice or block >= len(state.blocks):
         return None
-    # From what it would get, and not from alpha: where two readers share a norm, the first has made the edit already.
-    return weighed(_renormalised(reading.alpha, column), reading.blocks) - _input(reading)
+    # The input is subtracted, and not alpha's part: where two readers share a norm, the first has made the edit.
+    return weighted_sum(_renormalised(state.alpha, block), state.blocks) - state.input
 
 
-def _renormalised(alpha: Tensor, column: int) -> Tensor:
-    rest = alpha.index_fill(-1, torch.tensor([column], device=alpha.device), 0)
-    return rest / rest.sum(dim=-1, keepdim=True)
+def without_edge(reader: int, column: int, how: Replacement, state: ReaderState) -> TokenVectors | None:
+    """Remove one column from one reader. A column is a block if alpha is renormalised, and otherwise a source."""
+    return _removal(state, column, how) if state.index == reader else None
 
 
-def without_edge(reader: int, column: int, how: How, reading: Reading) -> Tokens | None:
-    return removal(reading, weights_of(reading, how), column, how) if reading.index == reader else None
-
-
-def with_alpha(means: dict[int, Tensor] | None, reading: Reading) -> Tokens | None:
-    """The same weights on every token: each reader's given mean, or else uniform."""
-    if not has_choice(reading):
+def with_uniform_alpha(state: ReaderState) -> TokenVectors | None:
+    """Give the same weight to every block that the reader can read."""
+    if not state.has_choice:
         return None
-    blocks = reading.blocks
-    within = reading.seen.new_ones(1, len(blocks))
-    within[:, 1 : max(1, len(blocks) - (reading.reader.window or len(blocks)))] = 0
-    alpha = within / within.sum() if means is None else means[reading.index]
-    return weighed(alpha[None], blocks) - _input(reading)
+    n_blocks = len(state.blocks)
+    is_readable = state.seen.new_ones(1, 1, n_blocks)
+    if state.reader.window:
+        first_in_window = max(1, n_blocks - state.reader.window)
+        is_readable[..., 1:first_in_window] = 0
+    return weighted_sum(is_readable / is_readable.sum(), state.blocks) - state.input
 
 
-def rebuilt(reading: Reading) -> Tokens:
-    """The empty edit."""
-    return weighed(reading.mixing, reading.sources) - _input(reading)
+def with_fixed_alpha(alphas: dict[int, Float[Tensor, "head block"]], state: ReaderState) -> TokenVectors | None:
+    """Give every token the same weights, which `alphas` holds under each reader's index."""
+    if not state.has_choice:
+        return None
+    return weighted_sum(alphas[state.index][None], state.blocks) - state.input
 
 
-def _input(reading: Reading) -> Tokens:
-    return weighed(reading.mixing, reading.sources) if reading.reader.normed else reading.seen
+def rebuilt(state: ReaderState) -> TokenVectors:
+    """Rebuild the input from its sources with nothing removed, which shows what rounding alone does to the loss."""
+    return weighted_sum(state.mixing, state.sources) - state.input
 
 
-def first_order(reading: Reading, grad: Tokens, how: How, n_columns: int) -> Float[Tensor, "3 column"]:
-    """For each column: the estimated change in loss, the mean weight, and the edit's size beside the input.
+@dataclass(frozen=True)
+class EdgeEstimates:
+    """What is known of each edge without running it. An edge with nothing to remove has NaN."""
 
-    NaN where there is nothing to remove.
+    loss_change: Float[np.ndarray, "reader column"]
+    """The first-order estimate."""
+    weight: Float[np.ndarray, "reader column"]
+    """The mean coefficient."""
+    size: Float[np.ndarray, "reader column"]
+    """The mean length of the edit, over that of the reader's input."""
+
+
+def estimate_edges(
+    states: list[ReaderState], grads: list[TokenVectors], how: Replacement, n_columns: int
+) -> EdgeEstimates:
+    """Estimate the effect of removing each edge.
+
+    Args:
+        states: Every reader in the unedited pass.
+        grads: The gradient of the loss at each reader's input.
+        how: What takes the place of an edge.
+        n_columns: The number of blocks if alpha is renormalised, and otherwise the number of sources.
     """
-    estimate, weight, size = result = torch.full((3, n_columns), math.nan, dtype=torch.float64)
-    if how != "renormalise" or has_choice(reading):
-        weights, length = weights_of(reading, how), _input(reading).norm(dim=-1)
+    estimates = EdgeEstimates(*np.full((3, len(states), n_columns), math.nan))
+    for row, (state, grad) in enumerate(zip(states, grads, strict=True)):
+        if how == "renormalise" and not state.has_choice:
+            continue
+        weights = state.alpha if how == "renormalise" else state.mixing
+        input_length = state.input.norm(dim=-1)
         for column in range(weights.shape[-1]):
-            change = removal(reading, weights, column, how)
-            estimate[column] = (grad * change).sum(dim=-1).cpu().double().sum()
-            size[column] = (change.norm(dim=-1) / length).mean().cpu()
-        weight[: weights.shape[-1]] = weights.mean(dim=(0, 1)).cpu()
-    return result
+            change = _removal(state, column, how)
+            effect_per_token = (grad * change).sum(dim=-1)
+            estimates.loss_change[row, column] = float(effect_per_token.cpu().double().sum())
+            estimates.weight[row, column] = float(weights[..., column].mean())
+            estimates.size[row, column] = float((change.norm(dim=-1) / input_length).mean())
+    return estimates
+
+
+def _removal(state: ReaderState, column: int, how: Replacement) -> TokenVectors:
+    if how == "renormalise":
+        return weighted_sum(_renormalised(state.alpha, column) - state.alpha, state.blocks)
+    source = state.sources[column]
+    replacement = source.mean(dim=0) if how == "mean" else 0
+    return weighted_sum(state.mixing[..., column, None], [replacement - source])
+
+
+def _renormalised(alpha: Tensor, removed_block: int) -> Tensor:
+    others = alpha.index_fill(-1, torch.tensor([removed_block], device=alpha.device), 0)
+    return others / others.sum(dim=-1, keepdim=True)

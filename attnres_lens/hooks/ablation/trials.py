@@ -1,8 +1,8 @@
-"""One model and input, and the change in loss under any number of edits."""
+"""Measuring how the loss of one model on one input changes under each of many edits."""
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,100 +10,142 @@ from scipy import stats
 from torch import Tensor, nn
 
 from attnres_lens.errors import InputError, WiringError
-from attnres_lens.hooks.ablation.embedding import tapped_where_made
-from attnres_lens.hooks.ablation.passes import Edit, EditedPass, Reading, Tokens
+from attnres_lens.hooks.ablation.embedding import tap_embedding_where_made
+from attnres_lens.hooks.ablation.passes import EditedPass, MixingEdit
+from attnres_lens.hooks.ablation.reader_state import ReaderState, TokenVectors
 from attnres_lens.hooks.core.inputs import IGNORED, Batch, default_loss, next_token_loss
+from attnres_lens.hooks.core.model_state import preserve_model_state
 from attnres_lens.hooks.core.wiring import Wiring
 from attnres_lens.hooks.measure.probing import FLOAT16_SCALES
 
-Loss = Callable[[Any, Any], Tensor]
-Change = tuple[float, float, float]  # with the two ends of its interval
-UNKNOWN: Change = (math.nan,) * 3
+#: Takes the model's output and its inputs. It returns one value, or one for each sequence.
+SequenceLoss = Callable[[Any, Any], Tensor]
 
 
-class Trials:
-    def __init__(self, model: nn.Module, wiring: Wiring, batch: Batch, loss: Loss | None) -> None:
-        self.model, self.wiring, self._batch, self._loss = model, wiring, batch, loss
-        self._for_sources = tapped_where_made(model, wiring, batch.call)
-        self.readings: list[Reading] = []
-        clean = self._run(Edit(reader=self.readings.append))
-        self.sources, self.explained = clean.sources, clean.is_explained()
-        self._sums, self._counts = (it.cpu().double().numpy() for it in self._losses(clean.output))
+class LossChange(NamedTuple):
+    """The mean change in loss, and the two ends of its 95% interval."""
+
+    mean: float
+    low: float = math.nan
+    high: float = math.nan
+
+
+class AblationTrials:
+    """Runs the model once as it is, and then compares edited passes with that one."""
+
+    def __init__(self, model: nn.Module, wiring: Wiring, batch: Batch, loss: SequenceLoss | None) -> None:
+        self._model, self.wiring, self._batch, self._own_loss = model, wiring, batch, loss
+        self._wiring_to_edit_embedding = tap_embedding_where_made(model, wiring, batch.call)
+        self.reader_states: list[ReaderState] = []
+        unedited = self._run(MixingEdit(reader=self.reader_states.append))
+        self.sources = unedited.sources
+        self._was_explained = unedited.is_explained()
+        sums, counts = self._losses(unedited.output)
+        self._sums, self._counts = _as_array(sums), _as_array(counts)
         self.loss = float(self._sums.sum() / self._counts.sum())
         self.n_sequences = int((self._counts > 0).sum())
 
-    def change(self, edit: Edit) -> Change:
-        """Sequences are the independent units, and each counts by its tokens, as in the mean loss."""
+    def loss_change(self, edit: MixingEdit) -> LossChange:
+        """Return the change in loss under an edit, or NaN if the edit did not reach the stream."""
         edited = self._run(edit)
-        if edit.sources and self.explained and edited.is_explained() is False:
-            return UNKNOWN  # the tap is on a copy, and the stream kept the old values
-        used = self._counts > 0
-        changes, counts = (self._losses(edited.output)[0].cpu().double().numpy() - self._sums)[used], self._counts[used]
-        mean, count = float(changes.sum() / counts.sum()), len(counts)
-        if count < 2 or not math.isfinite(mean):
-            return mean, math.nan, math.nan
-        error = np.sqrt(((changes - mean * counts) ** 2).sum() * count / (count - 1)) / counts.sum()
-        margin = float(stats.t.ppf(0.975, count - 1) * error)
-        return mean, mean - margin, mean + margin
+        if edit.sources and self._was_explained and edited.is_explained() is False:
+            return LossChange(math.nan)  # the tap is on a copy, and the stream kept the old values
+        sums, _ = self._losses(edited.output)
+        changes = _as_array(sums) - self._sums
+        is_scored = self._counts > 0
+        return _mean_with_interval(changes[is_scored], self._counts[is_scored])
 
-    def gradients(self) -> list[Tokens]:
-        """Of the loss, at each reader's own input, from one backward pass."""
-        nudges: list[Tensor] = []
+    def reader_gradients(self) -> list[TokenVectors]:
+        """Return the gradient of the loss at each reader's own input, from one backward pass.
 
-        def nudge(reading: Reading) -> Tensor:
-            nudges.append(torch.zeros_like(reading.seen, requires_grad=True))
-            return nudges[-1]
+        A sublayer that runs without gradients has NaN.
+        """
+        offsets: list[Tensor] = []
 
-        with torch.enable_grad():
-            sums, counts = self._losses(self._run(Edit(reader=nudge), grads=True).output)
+        def add_zeros(state: ReaderState) -> Tensor:
+            offsets.append(torch.zeros_like(state.seen, requires_grad=True))
+            return offsets[-1]
+
+        in_float16 = any(parameter.dtype == torch.float16 for parameter in self._model.parameters())
+        # The backward pass is inside too, since some layers write to their weights' `.grad` in it.
+        with preserve_model_state(self._model):
+            edited = self._run(MixingEdit(reader=add_zeros), grads=True)
+            sums, counts = self._losses(edited.output)
             loss = sums.sum() / counts.sum()
-            in_float16 = any(it.dtype == torch.float16 for it in self.model.parameters())
             for scale in FLOAT16_SCALES if in_float16 else (1.0,):
-                found = torch.autograd.grad(loss * scale, nudges, retain_graph=in_float16, allow_unused=True)
-                # A sublayer that runs without gradients has none to give.
-                grads = [
-                    torch.full_like(at, math.nan) if it is None else it / scale
-                    for it, at in zip(found, nudges, strict=True)
-                ]
-                if all(it is None or it.isfinite().all() for it in found):
+                grads = torch.autograd.grad(loss * scale, offsets, retain_graph=in_float16, allow_unused=True)
+                if all(grad is None or grad.isfinite().all() for grad in grads):
                     break
-        return grads
+        return [
+            torch.full_like(offset, math.nan) if grad is None else grad / scale
+            for grad, offset in zip(grads, offsets, strict=True)
+        ]
 
     def require_separate_readers(self) -> None:
-        """With all sources held, a change to one reader's input must reach no other."""
-        places = [(it.module, it.side, it.call, it.key) for it in self.wiring.readers]
+        """Raise a `WiringError` if, with all sources held fixed, a change to one reader's input reaches another."""
+        places = [(reader.module, reader.side, reader.call, reader.key) for reader in self.wiring.readers]
 
-        def disturb(reading: Reading) -> Tokens | None:
-            clean = self.readings[reading.index].seen
-            if places.index(places[reading.index]) < reading.index:
-                return None
-            if (reading.seen - clean).norm() > 0.01 * clean.norm():
+        def check_and_disturb(state: ReaderState) -> TokenVectors | None:
+            if places[state.index] in places[: state.index]:
+                return None  # it shares its norm with an earlier reader, and the two are edited together
+            unedited = self.reader_states[state.index].seen
+            if (state.seen - unedited).norm() > 0.01 * unedited.norm():
                 raise WiringError(
-                    f"A change to one reader's input is carried on to {reading.reader.name}, so edges cannot be "
+                    f"A change to one reader's input is carried on to {state.reader.name}, so edges cannot be "
                     "removed one by one. Each of `reads` must name a sublayer's own input, not the stream around it."
                 )
-            return clean.roll(1, dims=-1)
+            return unedited.roll(1, dims=-1)
 
-        self._run(Edit(dict(enumerate(self.sources)), disturb))
+        self._run(MixingEdit(sources=dict(enumerate(self.sources)), reader=check_and_disturb))
 
-    def _run(self, edit: Edit, grads: bool = False) -> EditedPass:
-        wiring = self._for_sources if 0 in edit.sources else self.wiring
-        return EditedPass(self.model, wiring, self._batch.call, edit, grads)
+    def _run(self, edit: MixingEdit, grads: bool = False) -> EditedPass:
+        wiring = self._wiring_to_edit_embedding if 0 in edit.sources else self.wiring
+        return EditedPass(self._model, wiring, self._batch.call, edit, grads)
 
     def _losses(self, output: Any) -> tuple[Tensor, Tensor]:
-        """Each sequence's summed loss and its number of terms; one pair for all if the loss is a single number."""
+        """Return each sequence's summed loss and its number of terms. A loss that is one number gives one pair."""
         batch = self._batch
-        if self._loss is not None:
-            losses = self._loss(output, batch.given)
+        if self._own_loss is not None:
+            losses = self._own_loss(output, batch.given)
             if not isinstance(losses, Tensor) or losses.numel() not in (1, batch.call.batch):
                 got = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
                 raise InputError(f"loss= must return one value, or one for each sequence; got {got}.")
+        elif batch.targets is not None and self._predicts_next_token():
+            # Such a model's own loss is one number, and it scores the step from padding to the first real token.
+            terms = next_token_loss(output, batch, "none").view(batch.targets.shape)
+            if terms.device.type != "mps":  # which has no float64
+                terms = terms.double()
+            counts = (batch.targets != IGNORED).sum(dim=1)
+            return terms.sum(dim=1), counts.to(terms.device)
         else:
             losses = default_loss(output, batch)
-            # A causal model's own loss is one number, and scores the step from padding to the first real token.
-            is_causal = batch.call.kwargs.get("labels") is None or getattr(self.model, "can_generate", bool)()
-            if batch.targets is not None and is_causal:
-                terms = next_token_loss(output, batch, "none").view(batch.targets.shape)
-                wide = terms if terms.device.type == "mps" else terms.double()
-                return wide.sum(dim=1), (batch.targets != IGNORED).sum(dim=1).to(terms.device)
-        return losses.flatten(), torch.ones_like(losses.flatten()).detach()
+        sums = losses.flatten()
+        return sums, torch.ones_like(sums)
+
+    def _predicts_next_token(self) -> bool:
+        """Return whether the labels, if there are any, are each token's successor."""
+        if self._batch.call.kwargs.get("labels") is None:
+            return True
+        if getattr(getattr(self._model, "config", None), "is_encoder_decoder", False):
+            return False  # its labels belong to the decoder's tokens, and are shifted already
+        return hasattr(self._model, "can_generate") and self._model.can_generate()  # type: ignore[operator]
+
+
+def _as_array(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().cpu().double().numpy()
+
+
+def _mean_with_interval(changes: np.ndarray, counts: np.ndarray) -> LossChange:
+    """Return the change per token, given each sequence's summed change and its number of tokens.
+
+    The sequences are the independent units of the interval, and each counts by its tokens, as in the mean loss.
+    """
+    n_sequences = len(counts)
+    mean = float(changes.sum() / counts.sum())
+    if n_sequences < 2 or not math.isfinite(mean):
+        return LossChange(mean)
+    residuals = changes - mean * counts
+    variance_of_sum = (residuals**2).sum() * n_sequences / (n_sequences - 1)
+    standard_error = np.sqrt(variance_of_sum) / counts.sum()
+    margin = float(stats.t.ppf(0.975, n_sequences - 1) * standard_error)
+    return LossChange(mean, mean - margin, mean + margin)
