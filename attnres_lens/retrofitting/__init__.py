@@ -1,1 +1,1 @@
-"""Making a pretrained PreNorm model read through depth attention."""
+"""Retrofitting: making a pretrained PreNorm model read through depth attention."""

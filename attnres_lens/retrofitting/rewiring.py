@@ -20,43 +20,55 @@ from attnres_lens.models.schemes.interface import State
 
 
 @dataclass
-class Flow:
-    """One forward pass, from its first reader to its last."""
+class RewiredPass:
+    """What the hooks know of one forward pass, from its first reader to its last."""
 
     embedding: Tensor
     state: State = field(default_factory=list)
+    """The depth attention's own state."""
     waiting: list[Tensor] = field(default_factory=list)
-    """Sources that no reader has seen yet: in a parallel layer, the MLP does not see the attention's."""
-    written: int = 0
+    """Sources that no reader has seen yet. In a parallel layer, the MLP does not see the attention's output."""
+    n_written: int = 0
+    """The number of sources that are in `state`."""
     mixes: list[Tensor] = field(default_factory=list)
+    """What each reader so far was given."""
     calls: Counter[tuple[str, str]] = field(default_factory=Counter)
-    without_graph: bool = False
+    """How often each module's hook on each side has been called."""
+    ran_without_graph: bool = False
+    """Some reader ran with gradients off."""
 
 
 class Rewiring:
-    """The model still adds up its own stream, but nothing reads that sum any more.
+    """Replaces each reader's input. The model still adds up its own stream, but nothing reads that sum any more.
 
     An activation checkpoint knows nothing of the state that passes from hook to hook. So depth attention keeps its
     own graph outside the checkpoint, and a recomputed layer is handed the inputs that it had the first time.
+
+    Args:
+        depth: Mixes the sources for each reader.
+        readers: One for each query.
+        sources: All but the embedding, which is the first reader's input.
+        reach: For each reader, how many of those sources it sees.
     """
 
     def __init__(
         self, depth: DepthAttention, readers: Sequence[Reader], sources: Sequence[Source], reach: Sequence[int]
     ) -> None:
-        """`sources` are without the embedding, which is the first reader's input. Reader r sees `reach[r]` of them."""
         self.depth, self.readers, self.sources, self.reach = depth, readers, sources, reach
         self.gains: Sequence[int] | None = None
-        """If set, each reader's input is multiplied by its own."""
-        self._flows: dict[int, Flow] = {}  # by thread
+        """If set, each reader's input is multiplied by its entry here."""
+        self._flows: dict[int, RewiredPass] = {}
+        """The forward pass that each thread is in."""
         self._replay: Sequence[Tensor] | None = None
+        """During a backward pass, what each reader after the first was given in the forward pass."""
 
     def hooks(self, model: nn.Module) -> Iterator[RemovableHandle]:
-        """They go before all others, which so see what the model really reads."""
+        """Register the hooks. A reader's goes before all others, so that those see what the model really reads."""
         yield model.register_forward_pre_hook(self._forget)
         for index, reader in enumerate(self.readers):
             module = model.get_submodule(reader.module)
             yield module.register_forward_pre_hook(partial(self._read, index), with_kwargs=True, prepend=True)
-        for path, side in dict.fromkeys((it.module, it.side) for it in self.sources):
+        for path, side in dict.fromkeys((source.module, source.side) for source in self.sources):
             module = model.get_submodule(path)
             register = module.register_forward_pre_hook if side == "input" else module.register_forward_hook
             yield register(partial(self._write, path, side), with_kwargs=True)
@@ -66,70 +78,87 @@ class Rewiring:
         self._replay = None
 
     @torch.compiler.disable
-    def _write(self, path: str, side: str, _module: nn.Module, *seen: Any) -> None:
-        flow = self._flows.get(threading.get_ident())
-        if flow is None:
+    def _write(self, path: str, side: str, _module: nn.Module, args: tuple, kwargs: dict, output: Any = None) -> None:
+        """Keep the sources that are seen at this side of this module, until a reader needs them."""
+        current = self._flows.get(threading.get_ident())
+        if current is None:
             return
-        call = flow.calls[path, side]
-        flow.calls[path, side] += 1
+        call = current.calls[path, side]
+        current.calls[path, side] += 1
         for source in self.sources:
             if (source.module, source.side, source.call) == (path, side, call):
-                output = pick(arguments(*seen) if side == "input" else seen[2], source.key)
-                assert output is not None
-                # A copy, since some models add to a sublayer's output in place.
-                flow.waiting.append(output.to(flow.embedding.device, copy=True).reshape(flow.embedding.shape))
+                tensor = pick(arguments(args, kwargs) if side == "input" else output, source.key)
+                assert tensor is not None
+                # It is copied, since some models add to a sublayer's output in place.
+                copy = tensor.to(current.embedding.device, copy=True)
+                current.waiting.append(copy.reshape(current.embedding.shape))
 
     @torch.compiler.disable
     def _read(self, index: int, _module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict] | None:
-        reader, thread = self.readers[index], threading.get_ident()
-        stream = pick(arguments(args, kwargs), reader.key)
+        """Return the module's arguments with the reader's mix in the place of the stream."""
+        thread = threading.get_ident()
+        stream = pick(arguments(args, kwargs), self.readers[index].key)
         assert stream is not None
         if in_backward() and self._replay is not None:
             return swap((args, kwargs), stream, self._replay[index - 1]) if index else None
         if index == 0:
-            self._flows[thread], self._replay = Flow(stream.clone()), None
+            self._flows[thread] = RewiredPass(stream.clone())
+            self._replay = None
         if thread not in self._flows:
             if in_backward():
                 raise InputError("Under activation checkpointing, a retrofitted model's loss must use its last state.")
             return None  # a norm that is called on its own, as by a logit lens
         try:
-            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda it: it):
-                return swap((args, kwargs), stream, self._mix(self._flows[thread], index, stream))
+            # These hooks keep what depth attention saves out of any activation checkpoint around it.
+            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+                mix = self._mix(self._flows[thread], index, stream)
+                if index + 1 == len(self.readers):
+                    mix = self._finish(self._flows.pop(thread), mix)
         except BaseException:
             self._flows.pop(thread, None)
             raise
+        return swap((args, kwargs), stream, mix)
 
-    def _mix(self, flow: Flow, index: int, stream: Tensor) -> Tensor:
-        if index != len(flow.mixes) or flow.written + len(flow.waiting) < self.reach[index]:
+    def _mix(self, current: RewiredPass, index: int, stream: Tensor) -> Tensor:
+        """Return a reader's input, in the shape and dtype of the stream that it replaces."""
+        n_sources = current.n_written + len(current.waiting)
+        if index != len(current.mixes) or n_sources < self.reach[index]:
             raise WiringError(f"A sublayer before {self.readers[index].name} was skipped, which AttnRes cannot follow.")
-        flow.state = flow.state or self.depth.start(flow.embedding)
-        while flow.written < self.reach[index]:
-            flow.state = self.depth.write(flow.state, flow.waiting.pop(0), flow.written)
-            flow.written += 1
-        h, flow.state = self.depth.read(flow.state, index)
-        h = stream if index == 0 else h  # the same values, but the embedding's own gradient for a hook to see
-        h = (h if self.gains is None else h * self.gains[index]).to(stream).reshape(stream.shape)
-        flow.mixes.append(h)
-        flow.without_graph |= not torch.is_grad_enabled()
-        if index + 1 < len(self.readers):
-            return h
-        del self._flows[threading.get_ident()]
-        if flow.without_graph and torch.is_grad_enabled():
+        current.state = current.state or self.depth.start(current.embedding)
+        while current.n_written < self.reach[index]:
+            current.state = self.depth.write(current.state, current.waiting.pop(0), current.n_written)
+            current.n_written += 1
+        mix, current.state = self.depth.read(current.state, index)
+        if index == 0:
+            mix = stream  # the values are the same, but a hook here then sees the embedding's whole gradient
+        if self.gains is not None:
+            mix = mix * self.gains[index]
+        mix = mix.to(stream).reshape(stream.shape)
+        current.mixes.append(mix)
+        current.ran_without_graph |= not torch.is_grad_enabled()
+        return mix
+
+    def _finish(self, finished: RewiredPass, last_mix: Tensor) -> Tensor:
+        """Return the last reader's input, through which a backward pass will hand the mixes back."""
+        if finished.ran_without_graph and torch.is_grad_enabled():
             raise InputError(
                 "A retrofitted model cannot train under reentrant activation checkpointing, which would silently lose "
                 "the gradients between layers. Use use_reentrant=False."
             )
-        return _Replay.apply(h, self, flow.mixes[1:]) if h.requires_grad else h
+        return _RestoreMixes.apply(last_mix, self, finished.mixes[1:]) if last_mix.requires_grad else last_mix
 
 
-class _Replay(torch.autograd.Function):
-    """Tells the rewiring which forward pass a backward pass is entering. Autograd frees the tensors with the graph."""
+class _RestoreMixes(torch.autograd.Function):
+    """Hands the rewiring the mixes of the forward pass that a backward pass is entering.
+
+    They are saved with the graph, so autograd frees them with it.
+    """
 
     @staticmethod
-    def forward(ctx: Any, h: Tensor, rewiring: Rewiring, mixes: list[Tensor]) -> Tensor:
+    def forward(ctx: Any, last_mix: Tensor, rewiring: Rewiring, mixes: list[Tensor]) -> Tensor:
         ctx.rewiring = rewiring
         ctx.save_for_backward(*mixes)
-        return h.clone()
+        return last_mix.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
