@@ -1,10 +1,10 @@
-"""What a user can get wrong. Each error is a `LensError` and the fitting built-in."""
+"""The errors and the warning that the package raises. Each error is a `LensError` and also the fitting built-in."""
 
 from numbers import Integral
 
 
 class LensError(Exception):
-    """Base of every error that comes from the caller's input and not from a bug."""
+    """This is the base of every error that comes from the caller's input and not from a bug."""
 
 
 class InputError(LensError, ValueError):
@@ -32,6 +32,6 @@ class LensWarning(UserWarning):
 
 
 def require_count(name: str, value: object, least: int = 1) -> None:
-    """Refuse anything but a whole number of at least `least`."""
+    """Raise an `InputError` about `name` unless `value` is a whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"{name} must be a whole number of at least {least}; got {value!r}.")

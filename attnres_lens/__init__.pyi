@@ -1,0 +1,36 @@
+# The package's public names. Type checkers read this file, and so does lazy_loader when the package is imported.
+
+from . import analysis as analysis
+from . import models as models
+from . import plot as plot
+from . import reporting as reporting
+from . import studies as studies
+from .errors import InputError as InputError
+from .errors import LensError as LensError
+from .errors import LensWarning as LensWarning
+from .errors import NotFoundError as NotFoundError
+from .errors import OccupiedError as OccupiedError
+from .errors import StoreError as StoreError
+from .errors import WiringError as WiringError
+from .hooks.ablation.ablating import ablate as ablate
+from .hooks.audit.checks import audit as audit
+from .hooks.audit.report import Audit as Audit
+from .hooks.audit.report import Departure as Departure
+from .hooks.capture import capture as capture
+from .hooks.capture import find_wiring as find_wiring
+from .hooks.core.wiring import Reader as Reader
+from .hooks.core.wiring import Source as Source
+from .hooks.core.wiring import Wiring as Wiring
+from .hooks.recording.lightning_callback import LightningCallback as LightningCallback
+from .hooks.recording.recorder import Recorder as Recorder
+from .hooks.recording.trainer_callback import TrainerCallback as TrainerCallback
+from .loading import load_model as load_model
+from .retrofitting.handle import Retrofit as Retrofit
+from .retrofitting.handle import retrofit as retrofit
+from .series import capture_checkpoints as capture_checkpoints
+from .store import open_run as open_run
+from .store import open_runs as open_runs
+from .store import save_ablation as save_ablation
+from .store import save_run as save_run
+
+__version__: str
