@@ -47,6 +47,7 @@ def test_no_other_program_is_named():
     assert all(re.search(rf"^{it[0]}:", (ROOT / "Makefile").read_text(), re.MULTILINE) for it in commands("make"))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::attnres_lens.LensWarning")  # the command prints them
 def test_our_commands(pretrained, monkeypatch, capsys):
     for name in ("openai-community/gpt2", "distilbert/distilgpt2"):
@@ -65,6 +66,7 @@ def test_our_commands(pretrained, monkeypatch, capsys):
     assert Path("report.html").stat().st_size > 10**6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", commands("torchrun"), ids=lambda it: it[2])
 def test_torchrun_commands(command):
     assert command[:2] == ["--nproc-per-node", "2"]

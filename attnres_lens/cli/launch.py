@@ -1,4 +1,4 @@
-"""Starting the dashboard: on loopback only, and sending nothing anywhere."""
+"""Finding the folder of runs, and starting the dashboard: on loopback only, and sending nothing anywhere."""
 
 import atexit
 import os
@@ -21,17 +21,37 @@ from attnres_lens.errors import InputError, LensError
 HOST = "127.0.0.1"
 FIRST_PORT = 8501
 START_SECONDS = 60
-EXAMPLES = Path(__file__).parent.parent / "example_runs.zip"  # as folders, they would be 1,800 small files
+PACKAGE = Path(__file__).parent.parent
+EXAMPLES = PACKAGE / "example_runs.zip"  # as folders, they would be 1,800 small files
 
 
 def runs_folder() -> Path:
-    """Where runs go and are looked for, unless a command is told otherwise."""
+    """Return the folder where runs go and are looked for, unless a command is told otherwise."""
     return Path(os.environ.get("ATTNRES_LENS_RUNS") or "runs").expanduser()
+
+
+def output_path(given: Path | None, default_name: str = "") -> Path:
+    """Return where a command's run or folder of runs is, and refuse a URL.
+
+    A relative path stays relative, so that messages show it as the user wrote it.
+
+    Args:
+        given: The path on the command line, if there was one.
+        default_name: Otherwise, the name to use in the folder of runs. Without one, it is that folder itself.
+    """
+    from attnres_lens.store import local_path  # the store takes a second to import, which `--help` must not wait for
+
+    path = given or runs_folder() / default_name
+    local_path(path)
+    return path.expanduser()
 
 
 @cache
 def example_runs() -> Path:
-    """The runs that ship with the package, unpacked until this process ends: 3 schemes × 3 seeds, and GPT-2."""
+    """Unpack the runs that ship with the package, and return their folder, which lasts until this process ends.
+
+    They are 3 schemes under 3 seeds, and GPT-2.
+    """
     folder = tempfile.mkdtemp(prefix="attnres-lens-examples-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     shutil.unpack_archive(EXAMPLES, folder)
@@ -40,79 +60,39 @@ def example_runs() -> Path:
 
 @contextmanager
 def dashboard(folder: Path, port: int | None = None, browser: bool = True) -> Iterator[subprocess.Popen]:
-    """Serve a folder's runs from a child process, until the block ends. Does not wait for it to be up."""
+    """Serve the dashboard until the block ends. Yield the server's process at once, before it is up.
+
+    Args:
+        folder: The runs to show.
+        port: By default it is the first free one from 8501.
+        browser: Open the dashboard in a browser once it is up.
+    """
     port = _free_port(port)
-    package = Path(__file__).parent.parent
-    app = package / "_app" if (package / "_app").is_dir() else package.parent / "app"
-    # As flags, these settings also win over the user's own Streamlit configuration.
-    settings = tomllib.loads((app / ".streamlit" / "config.toml").read_text())
-    flags = [
-        f"--{section}.{name}={item}"
-        for section in ("server", "browser")
-        for name, value in settings[section].items()
-        for item in (value if isinstance(value, list) else [value])
-    ]
-    flags += [f"--server.port={port}", "--logger.hideWelcomeMessage=true"]
-    command = [
-        sys.executable,
-        "-m",
-        "attnres_lens.cli.serve",
-        "run",
-        str(app / "dashboard.py"),
-        *flags,
-        "--",
-        str(folder.absolute()),
-    ]
     url = f"http://{HOST}:{port}"
-    # Its standard input is our end of a pipe, by which it notices if we are killed.
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as server:
+    # The server's standard input is our end of a pipe, by which it notices if we are killed.
+    with subprocess.Popen(_server_command(folder, port), stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as server:
         try:
             print(f"Dashboard: {url}", flush=True)
             if browser and _has_display():
-                threading.Thread(
-                    target=lambda: wait_until_up(server, port) and webbrowser.open(url), daemon=True
-                ).start()
+                threading.Thread(target=_open_when_up, args=(server, port, url), daemon=True).start()
             yield server
         finally:
             server.terminate()
 
 
 def wait(server: subprocess.Popen) -> None:
-    """Until Ctrl-C."""
+    """Wait until the user presses Ctrl-C. Raise an error if `server` fails before that."""
     print("Press Ctrl-C to stop.", flush=True)
     try:
-        if status := server.wait():
-            raise LensError(f"The dashboard stopped with status {status}.")
+        status = server.wait()
     except KeyboardInterrupt:
-        pass
-
-
-def _taken(port: int) -> bool:
-    with socket.socket() as probe:
-        if os.name != "nt":  # a port that a closed connection still lingers on is free
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind((HOST, port))
-        except OSError:
-            return True
-    return False
-
-
-def _free_port(port: int | None) -> int:
-    if port is not None and not 0 < port < 2**16:
-        raise InputError(f"The port must be between 1 and 65535; got {port}.")
-    candidates = range(FIRST_PORT, FIRST_PORT + 100) if port is None else [port]
-    if free := next((it for it in candidates if not _taken(it)), None):
-        return free
-    raise InputError(f"Port {candidates[0]} is in use. Choose another with --port.")
-
-
-def _has_display() -> bool:
-    """Without one, Python would start a text browser in the terminal."""
-    return sys.platform != "linux" or any(os.environ.get(it) for it in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"))
+        return
+    if status != 0:
+        raise LensError(f"The dashboard stopped with status {status}.")
 
 
 def wait_until_up(server: subprocess.Popen, port: int) -> bool:
+    """Wait until `server` accepts connections on `port`. Return False if it ends first, or takes a minute."""
     deadline = time.monotonic() + START_SECONDS
     while server.poll() is None and time.monotonic() < deadline:
         with socket.socket() as probe:
@@ -120,3 +100,49 @@ def wait_until_up(server: subprocess.Popen, port: int) -> bool:
                 return True
         time.sleep(0.2)
     return False
+
+
+def _server_command(folder: Path, port: int) -> list[str]:
+    app = PACKAGE / "_app" if (PACKAGE / "_app").is_dir() else PACKAGE.parent / "app"  # in a wheel, or in a clone
+    flags = [f"--server.port={port}", "--logger.hideWelcomeMessage=true"]
+    # As flags, the app's settings also win over the user's own Streamlit configuration.
+    settings = tomllib.loads((app / ".streamlit" / "config.toml").read_text())
+    for section in ("server", "browser"):
+        for name, setting in settings[section].items():
+            values = setting if isinstance(setting, list) else [setting]
+            flags += [f"--{section}.{name}={value}" for value in values]
+    streamlit = [sys.executable, "-m", "attnres_lens.cli.serve"]
+    return [*streamlit, "run", str(app / "dashboard.py"), *flags, "--", str(folder.absolute())]
+
+
+def _open_when_up(server: subprocess.Popen, port: int, url: str) -> None:
+    if wait_until_up(server, port):
+        webbrowser.open(url)
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        if os.name != "nt":  # a port that a closed connection still lingers on is free
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((HOST, port))
+        except OSError:
+            return False
+    return True
+
+
+def _free_port(port: int | None) -> int:
+    if port is not None and not 0 < port < 2**16:
+        raise InputError(f"The port must be between 1 and 65535; got {port}.")
+    candidates = range(FIRST_PORT, FIRST_PORT + 100) if port is None else [port]
+    for candidate in candidates:
+        if _is_free(candidate):
+            return candidate
+    raise InputError(f"Port {candidates[0]} is in use. Choose another with --port.")
+
+
+def _has_display() -> bool:
+    """Tell whether a browser's window can open. Without a display, Python would start a text browser."""
+    if sys.platform != "linux":
+        return True
+    return any(os.environ.get(variable) for variable in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"))

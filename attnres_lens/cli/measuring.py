@@ -15,7 +15,7 @@ from tyro.conf import Positional
 
 from attnres_lens.cli import launch
 from attnres_lens.errors import InputError
-from attnres_lens.text import read_text
+from attnres_lens.text import read_lines
 
 DEFAULT_TEXT = (
     "The river had been rising for three days when the ferry stopped running. People who worked in the town walked the "
@@ -23,13 +23,18 @@ DEFAULT_TEXT = (
 )
 FAILED_CHECK = 1
 
+#: The text is measured as one sequence, so memory grows with it. Linux puts the same limit on a --text argument.
+MAX_TEXT_BYTES = 128 * 1024
+
 
 @dataclass(frozen=True, kw_only=True)
-class Measuring:
+class MeasuringOptions:
+    """These options are shared by the commands that measure a model."""
+
     text: str | None = None
     """What to measure on; by default a short English paragraph."""
     text_file: Path | None = None
-    """A file with that text."""
+    """A file with that text, of at most 128 KiB."""
     tokenizer: str | None = None
     """A Hugging Face name or folder, or "bytes"; by default the model's own."""
     revision: tuple[str, ...] = ()
@@ -42,24 +47,44 @@ class Measuring:
     """Run the Python code that is published with the model."""
 
     def given_text(self) -> str | None:
+        """Return the text of --text or --text-file, or None if there is neither."""
         if self.text is not None and self.text_file is not None:
             raise InputError("Give --text or --text-file, not both.")
-        return self.text if self.text_file is None else read_text(self.text_file)
+        return self.text if self.text_file is None else _read_short_text(self.text_file)
 
-    def names(self, models: Sequence[str]) -> list[str]:
-        return [f"{model}@{it}" if it else model for model in models for it in self.revision or [""]]
+    def with_revisions(self, models: Sequence[str]) -> list[str]:
+        """Return each of `models` at each revision, as names that `load_model` takes."""
+        revisions = self.revision or [""]
+        return [f"{model}@{revision}" if revision else model for model in models for revision in revisions]
 
-    def loading(self) -> dict[str, Any]:
+    def loading_options(self) -> dict[str, Any]:
+        """Return the keyword arguments for `load_model`."""
         return {"dtype": self.dtype, "device": self.device, "trust_remote_code": self.trust_remote_code}
 
     def given_tokenizer(self) -> Any:
+        """Load the tokenizer of --tokenizer. Return None if the model's own is to be used."""
         from attnres_lens.loading import load_tokenizer
 
-        return self.tokenizer and load_tokenizer(self.tokenizer, self.trust_remote_code)
+        return load_tokenizer(self.tokenizer, self.trust_remote_code) if self.tokenizer else None
+
+
+def _read_short_text(path: Path) -> str:
+    """Read a text file, but stop and refuse it as soon as it is known to be too long."""
+    lines = []
+    n_bytes = 0
+    for line in read_lines(path, MAX_TEXT_BYTES):
+        lines.append(line)
+        n_bytes += len(line.encode())
+        if n_bytes > MAX_TEXT_BYTES:
+            raise InputError(
+                f"{path} is too long: the limit is {MAX_TEXT_BYTES // 1024} KiB of text, since it is measured as one "
+                "sequence. Give a part that fits the model's context, or call al.capture from Python."
+            )
+    return "".join(lines)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Capture(Measuring):
+class CaptureCommand(MeasuringOptions):
     """Measure a model, or a series of its checkpoints, into a run."""
 
     models: Positional[tuple[str, ...]]
@@ -76,45 +101,59 @@ class Capture(Measuring):
     """How many tokens, at most, the mixing matrix is solved on."""
 
     def run(self) -> None:
+        """Capture the models into a run, and print what it holds."""
         text = self.given_text()
         if not self.models:
             raise InputError("Name a model, as in: attnres-lens capture openai-community/gpt2")
-        from attnres_lens import analysis, capture_checkpoints, open_run
+        out = launch.output_path(self.out, f"{_run_name(self.models)}.zarr")
+        from attnres_lens import capture_checkpoints
 
-        out = self.out or launch.runs_folder() / f"{_run_name(self.models)}.zarr"
         capture_checkpoints(
-            self.names(self.models),
+            self.with_revisions(self.models),
             DEFAULT_TEXT if text is None else text,
             out,
             steps=self.steps or None,
-            **self.loading(),
+            **self.loading_options(),
             tokenizer=self.given_tokenizer(),
             per_token=self.per_token,
             grads=self.grads,
             tokens=self.tokens,
         )
+        print(f"{out}: {self._summary(out)}")
+        print(f"See it with: attnres-lens dashboard {shlex.quote(str(out.parent))}")
+
+    def _summary(self, out: Path) -> str:
+        from attnres_lens import analysis, open_run
+
         run = open_run(out)
-        last, count = analysis.record_at(run), run["depth"].sizes["step"]
+        last = analysis.record_at(run)
         assert last is not None
-        tokens, loss = int(last["n_tokens"]), float(last["loss"])
-        said = f" loss {loss:.4f}," if self.grads or not math.isnan(loss) else ""
-        print(
-            f"{out}: {count} record{'s' * (count > 1)} of {last.sizes['source']} sources "
-            f"on {tokens} token{'s' * (tokens > 1)};{said} "
-            f"at most {float(last['unexplained'].max()):.1g} unexplained.\n"
-            f"See it with: attnres-lens dashboard {shlex.quote(str(out.parent))}"
+        records = _counted(run["depth"].sizes["step"], "record")
+        tokens = _counted(int(last["n_tokens"]), "token")
+        loss = float(last["loss"])
+        loss_clause = f" loss {loss:.4f}," if self.grads or not math.isnan(loss) else ""
+        unexplained = float(last["unexplained"].max())
+        return (
+            f"{records} of {last.sizes['source']} sources on {tokens};{loss_clause} "
+            f"at most {unexplained:.1g} unexplained."
         )
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def _run_name(models: Sequence[str]) -> str:
-    path = Path(models[0].partition("@")[0].replace(":", "-")).absolute()
-    if re.fullmatch(r"checkpoint-\d+", path.name):
-        return f"{path.parent.name}-{path.name}" if len(models) == 1 else path.parent.name
-    return path.name
+    """Name a run after its first model. A folder called `checkpoint-N` says little, so its parent's name is used."""
+    without_revision = models[0].partition("@")[0]
+    path = Path(without_revision.replace(":", "-")).absolute()
+    if not re.fullmatch(r"checkpoint-\d+", path.name):
+        return path.name
+    return f"{path.parent.name}-{path.name}" if len(models) == 1 else path.parent.name
 
 
 @dataclass(frozen=True, kw_only=True)
-class Audit(Measuring):
+class AuditCommand(MeasuringOptions):
     """Name a model's residual scheme and its departures from the paper. Exits with 1 if there are any."""
 
     model: Positional[str]
@@ -129,6 +168,7 @@ class Audit(Measuring):
     """Also print the wiring, as code that can be pasted back."""
 
     def run(self) -> int:
+        """Audit the model, print the report, and return the exit status."""
         text = self.given_text()
         if len(self.revision) > 1:
             raise InputError("An audit takes one revision.")
@@ -136,17 +176,21 @@ class Audit(Measuring):
         from attnres_lens.hooks.core.inputs import SMALL_IDS
 
         with redirect_stdout(sys.stderr):  # whatever the model prints must not spoil the JSON
-            model = load_model(self.names([self.model])[0], **self.loading())
+            (name,) = self.with_revisions([self.model])
+            model = load_model(name, **self.loading_options())
             inputs = SMALL_IDS if text is None else text
             report = audit(model, inputs, fresh=self.fresh, tokenizer=self.given_tokenizer())
-        ok = report.ok and self.expect in (None, report.scheme)
+        is_expected = self.expect in (None, report.scheme)
+        ok = report.ok and is_expected
         if self.json:
             print(json.dumps(report.to_dict() | {"ok": ok}, indent=2))
         else:
-            print(report, *([report.wiring] if self.show_wiring else []), sep="\n")
-            if self.expect not in (None, report.scheme):
+            print(report)
+            if self.show_wiring:
+                print(report.wiring)
+            if not is_expected:
                 print(f"Expected the scheme {self.expect}, but it is {report.scheme}.")
         return 0 if ok else FAILED_CHECK
 
 
-COMMANDS = {"capture": Capture, "audit": Audit}
+COMMANDS = {"capture": CaptureCommand, "audit": AuditCommand}

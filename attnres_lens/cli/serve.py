@@ -1,4 +1,4 @@
-"""Streamlit's own command, as the launcher's child: it makes no look-ups, and ends when the launcher does."""
+"""Streamlit's own command, run as the launcher's child. It makes no look-ups, and ends when the launcher does."""
 
 import os
 import signal
@@ -10,6 +10,7 @@ from streamlit.web.cli import main
 
 
 def _end_with_parent() -> None:
+    """Wait until the launcher's end of the pipe closes, and then stop this process."""
     while os.read(sys.stdin.fileno(), 1024):
         pass
     os.kill(os.getpid(), signal.SIGTERM)

@@ -10,7 +10,9 @@ from attnres_lens.cli import launch
 
 
 @dataclass(frozen=True, kw_only=True)
-class Serving:
+class ServingOptions:
+    """These options are shared by the commands that serve the dashboard."""
+
     port: int | None = None
     """By default the first free one from 8501."""
     browser: bool = True
@@ -18,7 +20,7 @@ class Serving:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Demo(Serving):
+class DemoCommand(ServingOptions):
     """Train a standard, a Block and a Full AttnRes model side by side, and watch them."""
 
     folder: Positional[Path | None] = None
@@ -31,8 +33,11 @@ class Demo(Serving):
     """Serve the dashboard until Ctrl-C. Without it, only train."""
 
     def run(self) -> None:
-        folder = self.folder or launch.runs_folder()
-        with launch.dashboard(folder, self.port, self.browser) if self.dashboard else nullcontext() as server:
+        """Start the dashboard, train, and then serve until Ctrl-C."""
+        folder = launch.output_path(self.folder)
+        serving = launch.dashboard(folder, self.port, self.browser) if self.dashboard else nullcontext()
+        with serving as server:
+            # These are imported only now, so that the dashboard starts while torch loads.
             from attnres_lens.cli.demo import train_demo
             from attnres_lens.loading import choose_device
 
@@ -43,15 +48,16 @@ class Demo(Serving):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Dashboard(Serving):
+class DashboardCommand(ServingOptions):
     """Show a folder's runs."""
 
     folder: Positional[Path | None] = None
     """By default $ATTNRES_LENS_RUNS, or runs."""
 
     def run(self) -> None:
-        with launch.dashboard(self.folder or launch.runs_folder(), self.port, self.browser) as server:
+        """Serve the dashboard until Ctrl-C."""
+        with launch.dashboard(launch.output_path(self.folder), self.port, self.browser) as server:
             launch.wait(server)
 
 
-COMMANDS = {"demo": Demo, "dashboard": Dashboard}
+COMMANDS = {"demo": DemoCommand, "dashboard": DashboardCommand}

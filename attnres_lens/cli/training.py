@@ -15,14 +15,18 @@ from attnres_lens.training.config import DataConfig, RetrofitConfig, TrainConfig
 
 if TYPE_CHECKING:
     from attnres_lens.studies.design import Design
+    from attnres_lens.training.job import TrainingJob
+
+ALL_RUNS = "1/1"
+FAILED_RUN = 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Train:
+class TrainCommand:
     """Train one of our models on text, or tune a pretrained one as AttnRes, and record it. Also runs under torchrun."""
 
     text: Positional[Path]
-    """A text, JSON Lines, .bin or .npy file, or a folder of them."""
+    """A text, JSON, JSON Lines, .bin or .npy file, or a folder of them."""
     out: Path | None = None
     """The run; by default named after the scheme or the model, in the folder of runs. Checkpoints go beside it."""
     device: str = "auto"
@@ -35,36 +39,43 @@ class Train:
     training: OmitArgPrefixes[TrainConfig] = field(default_factory=TrainConfig)
 
     def run(self) -> None:
+        """Train the model, and print its held-out loss."""
+        out = launch.output_path(self.out, f"{self._run_name()}.zarr")
         from attnres_lens.loading import choose_device
-        from attnres_lens.training.data import Corpus
-        from attnres_lens.training.job import Job, with_vocabulary
         from attnres_lens.training.loop import process_group, train
         from attnres_lens.training.state import checkpoints_of
-        from attnres_lens.training.tuning import Tuning
 
-        chosen, out = choose_device(self.device), self.out or launch.runs_folder() / f"{self._name()}.zarr"
-        if self.tuning.retrofit is None:
-            corpus = Corpus.read(self.text, self.data)
-            job = Job(out, corpus, with_vocabulary(self.model, corpus), self.training)
-        else:
-            tuning = Tuning.load(self.tuning, self.model)
-            tokenizer = getattr(tuning.model, "tokenizer", None)
-            if tokenizer is None and self.data.tokenizer is None:
-                raise InputError(f"{self.tuning.retrofit} has no tokenizer. Name one with --tokenizer.")
-            job = Job(out, Corpus.read(self.text, self.data, tokenizer), tuning, self.training)
-        with process_group(chosen) as device:
-            *_, loss = train(job, device, self.resume)
-        if loss is not None:
+        device = choose_device(self.device)
+        job = self._job(out)
+        with process_group(device) as own_device:
+            *_, loss = train(job, own_device, self.resume)
+        if loss is not None:  # only rank 0 has it
             print(f"{out}: held-out loss {loss:.3f}. Checkpoints are in {checkpoints_of(out)}.")
 
-    def _name(self) -> str:
+    def _job(self, out: Path) -> "TrainingJob":
+        from attnres_lens.training.data import Corpus
+        from attnres_lens.training.job import TrainingJob, with_vocabulary
+        from attnres_lens.training.tuning import Tuning
+
+        if self.tuning.retrofit is None:
+            corpus = Corpus.read(self.text, self.data)
+            return TrainingJob(out, corpus, with_vocabulary(self.model, corpus), self.training)
+        tuning = Tuning.load(self.tuning, self.model)
+        tokenizer = getattr(tuning.model, "tokenizer", None)
+        if tokenizer is None and self.data.tokenizer is None:
+            raise InputError(f"{self.tuning.retrofit} has no tokenizer. Name one with --tokenizer.")
+        return TrainingJob(out, Corpus.read(self.text, self.data, tokenizer), tuning, self.training)
+
+    def _run_name(self) -> str:
         if self.tuning.retrofit is None:
             return self.model.residual
-        return re.sub(r"[^\w.]+", "-", Path(self.tuning.retrofit).resolve().name).lstrip(".") + "-retrofit"
+        model_name = Path(self.tuning.retrofit).resolve().name
+        file_name = re.sub(r"[^\w.]+", "-", model_name).lstrip(".")
+        return f"{file_name}-retrofit"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sweep:
+class SweepCommand:
     """Train every arm of a study under every seed, and compare them. Run it again to go on after an interruption."""
 
     study: Positional[str]
@@ -79,7 +90,7 @@ class Sweep:
     """Instead of the study's own; see `train`."""
     token_dtype: str | None = None
     """Instead of the study's own; see `train`."""
-    shard: str = "1/1"
+    shard: str = ALL_RUNS
     """i/n: train only the i-th of n slices of the runs, counted from 1."""
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
@@ -89,30 +100,34 @@ class Sweep:
     """Show the results so far, and train nothing."""
 
     def run(self) -> int:
+        """Train this shard's runs, show the results, and return the exit status."""
         from attnres_lens.training.study import parse_shard, read_study
 
-        given = {"tokenizer": self.tokenizer, "field": self.field, "token_dtype": self.token_dtype}
-        study = read_study(self.study, self.data, {name: it for name, it in given.items() if it is not None})
+        options = {"tokenizer": self.tokenizer, "field": self.field, "token_dtype": self.token_dtype}
+        overrides = {name: value for name, value in options.items() if value is not None}
+        study = read_study(self.study, self.data, overrides)
         shard = parse_shard(self.shard)
-        folder = self.out or launch.runs_folder() / study.name
-        failed = []
-        if not self.results:
-            from attnres_lens.loading import choose_device
-            from attnres_lens.training import sweep
+        folder = launch.output_path(self.out, study.name)
+        if self.results:
+            _show_results(folder, study.design)
+            return 0
+        from attnres_lens.loading import choose_device
+        from attnres_lens.training import sweep
 
-            device = choose_device(self.device)
-            jobs = sweep.jobs_of(study, folder, shard)
-            sweep.show_plan(study, jobs, device)
-            if self.plan:
-                return 0
-            failed = sweep.train_all(jobs, device)
-        if self.results or (self.shard == "1/1" and any(job.is_finished() for job in jobs)):
+        device = choose_device(self.device)
+        jobs = sweep.jobs_of(study, folder, shard)
+        sweep.show_plan(study, jobs, device)
+        if self.plan:
+            return 0
+        failed = sweep.train_all(jobs, device)
+        if self.shard == ALL_RUNS and any(job.is_finished() for job in jobs):
             _show_results(folder, study.design)
         elif not failed:
             print("When all shards have ended, --results in place of --shard shows the table.")
         if failed:
             print(f"error: these runs failed: {', '.join(job.out.stem for job in failed)}.", file=sys.stderr)
-        return 1 if failed else 0
+            return FAILED_RUN
+        return 0
 
 
 def _show_results(folder: Path, design: "Design") -> None:
@@ -121,7 +136,8 @@ def _show_results(folder: Path, design: "Design") -> None:
 
     table = table_under(folder, design)
     print(f"\n{studies.summary(table)}\n")
-    print("Wrote {} and {}.".format(*studies.save(table, folder)))
+    table_file, figure_file = studies.save(table, folder)
+    print(f"Wrote {table_file} and {figure_file}.")
 
 
-COMMANDS = {"train": Train, "sweep": Sweep}
+COMMANDS = {"train": TrainCommand, "sweep": SweepCommand}

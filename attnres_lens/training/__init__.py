@@ -1,1 +1,1 @@
-"""Training our own models on text: a plain user of the recorder."""
+"""Training models on text. This package uses the recorder as any user's loop would."""

@@ -1,4 +1,4 @@
-"""The settings of a training run."""
+"""The settings of a training run. The command line shows these docstrings as its help."""
 
 import math
 from dataclasses import dataclass
@@ -9,19 +9,19 @@ from attnres_lens.errors import InputError, require_count
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
-    """How files become tokens."""
+    """These settings say how files become tokens."""
 
     tokenizer: str | None = None
     """A Hugging Face tokenizer, by name or folder. By default a pretrained model's own, or else bytes."""
     field: str = "text"
-    """The key that holds the text in JSON Lines."""
+    """The key that holds the text in JSON and JSON Lines."""
     token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
     """The type of the ids in a .bin file, which does not say so itself."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RetrofitConfig:
-    """Tuning a pretrained model as an AttnRes one, instead of training one of ours."""
+    """These settings tune a pretrained model as an AttnRes one, instead of training one of ours."""
 
     retrofit: str | None = None
     """A Hugging Face causal language model, by name or folder. It gets blocks of --block-size."""
@@ -41,7 +41,7 @@ class RetrofitConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    """AdamW, with a linear warm-up over the first 5% of steps and a cosine decay to a tenth."""
+    """Training uses AdamW, with a linear warm-up over the first 5% of steps and a cosine decay to a tenth."""
 
     steps: int = 500
     """Optimizer steps."""
@@ -69,16 +69,10 @@ class TrainConfig:
     """Save a checkpoint every this many steps, and at the end."""
 
     def __post_init__(self) -> None:
-        for name, least in {
-            "steps": 1,
-            "batch_size": 1,
-            "seq_len": 2,
-            "seed": 0,
-            "every": 1,
-            "held_out_sequences": 1,
-            "checkpoint_every": 1,
-        }.items():
-            require_count(name, getattr(self, name), least)
+        for name in ("steps", "batch_size", "every", "held_out_sequences", "checkpoint_every"):
+            require_count(name, getattr(self, name))
+        require_count("seq_len", self.seq_len, least=2)
+        require_count("seed", self.seed, least=0)
         if self.seed >= 2**63:
             raise InputError(f"seed must be below 2**63; got {self.seed}.")
         if not (0 < self.lr < math.inf and self.clip > 0 and 0 <= self.weight_decay < math.inf):

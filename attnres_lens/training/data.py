@@ -1,4 +1,4 @@
-"""A corpus: text, JSON Lines or token files as one row of ids, of which the end is held out."""
+"""Reading text, JSON or token files as a corpus: one row of ids, of which the end is held out."""
 
 import hashlib
 import re
@@ -15,101 +15,131 @@ import numpy as np
 
 from attnres_lens.errors import InputError, LensWarning, NotFoundError
 from attnres_lens.schema import listed
-from attnres_lens.text import ByteTokenizer, read_json_lines, read_lines
+from attnres_lens.text import ByteTokenizer, read_json_texts, read_lines
 from attnres_lens.training.config import DataConfig
-from attnres_lens.training.tokens import Shard, Tokens, bin_shard, npy_shard
+from attnres_lens.training.token_files import open_token_file
+from attnres_lens.training.tokens import TokenSequence, TokenShard
 
 HELD_OUT_SHARE = 0.05
 PIECE = 2**17  # characters tokenised at once; a tokenizer needs about a hundred times their memory
-TEXT, JSON_LINES, TOKEN_FILES = "text", "JSON Lines", "token files"
-KINDS = {".jsonl": JSON_LINES, ".ndjson": JSON_LINES, ".bin": TOKEN_FILES, ".npy": TOKEN_FILES}
+
+# JSON is a kind of its own, since a folder of JSON Lines often has a .json file that only describes it.
+TEXT, JSON, JSON_LINES, TOKEN_FILES = "text", "JSON", "JSON Lines", "token files"
+KIND_OF_SUFFIX = {".json": JSON, ".jsonl": JSON_LINES, ".ndjson": JSON_LINES, ".bin": TOKEN_FILES, ".npy": TOKEN_FILES}
 _UP_TO_LAST_WORD = re.compile(r".*\S(?= \S)", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """This holds the ids to train on, which stay on disk, and what is known about them."""
+
     name: str
-    tokens: Tokens
+    tokens: TokenSequence
     digest: str
+    """A hash of the ids, by which a resumed run knows that it has the same data."""
     largest_id: int
     tokenizer: Any
-    """A Hugging Face tokenizer; None for bytes, and for token files that came without one."""
+    """A Hugging Face tokenizer. It is None for bytes, and for token files that came without one."""
 
     @classmethod
     def read(cls, path: Path, config: DataConfig | None = None, tokenizer: Any = None) -> "Corpus":
-        """A file, or the files below a folder in order of their paths. `tokenizer` serves if `config` names none."""
+        """Read a corpus from disk.
+
+        Args:
+            path: A file, or a folder whose files are read in the order of their paths.
+            config: Says how the files become tokens.
+            tokenizer: The tokenizer to use if `config` names none. By default text becomes bytes.
+        """
         config = config or DataConfig()
         if not path.exists():
             raise NotFoundError(f"There is no text file or folder at {path}.")
-        if path.is_dir():
-            kind, files = _contents(path)
-        else:
-            kind, files = (KINDS | {".json": JSON_LINES}).get(path.suffix.lower(), TEXT), [path]
-        tokenizer = _tokenizer(config, tokenizer)
+        kind, files = _main_files(path) if path.is_dir() else (_kind_of(path), [path])
+        tokenizer = _choose_tokenizer(config, tokenizer)
         if kind == TOKEN_FILES:
-            tokens = Tokens(
-                npy_shard(it) if it.suffix.lower() == ".npy" else bin_shard(it, config.token_dtype) for it in files
-            )
-        elif kind == JSON_LINES:
-            tokens = _tokenise(([text] for it in files for text in read_json_lines(it, config.field)), tokenizer)
+            tokens = TokenSequence(open_token_file(file, config.token_dtype) for file in files)
+        elif kind == TEXT:
+            tokens = _tokenise((read_lines(file, PIECE) for file in files), tokenizer)
         else:
-            tokens = _tokenise((read_lines(it, PIECE) for it in files), tokenizer)
-        return cls._of(path.resolve().name, tokens, tokenizer)
+            texts = (text for file in files for text in read_json_texts(file, config.field))
+            tokens = _tokenise(([text] for text in texts), tokenizer)
+        return cls._from_tokens(path.resolve().name, tokens, tokenizer)
 
     @classmethod
     def standard_library(cls, config: DataConfig | None = None) -> "Corpus":
-        """Real text that every machine with Python has."""
-        files = _readable(sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
-        tokenizer = _tokenizer(config or DataConfig(), None)
-        return cls._of("Python's standard library", _tokenise(map(read_lines, files), tokenizer), tokenizer)
+        """Read Python's standard library, which is real text that every machine has. `config` may name a tokenizer."""
+        folder = Path(sysconfig.get_path("stdlib"))
+        files = _readable(sorted(folder.glob("*.py")))
+        tokenizer = _choose_tokenizer(config or DataConfig(), None)
+        tokens = _tokenise(map(read_lines, files), tokenizer)
+        return cls._from_tokens("Python's standard library", tokens, tokenizer)
 
     @classmethod
-    def _of(cls, name: str, tokens: Tokens, tokenizer: Any) -> "Corpus":
-        digest, largest = hashlib.blake2b(digest_size=8), 0
+    def _from_tokens(cls, name: str, tokens: TokenSequence, tokenizer: Any) -> "Corpus":
+        digest = hashlib.blake2b(digest_size=8)
+        largest_id = 0
         for ids in tokens.scan():
             if ids.min() < 0:
                 raise InputError(f"{name} holds the token id {ids.min()}. Ids start at 0: leave padding out.")
             digest.update(ids.data)
-            largest = max(largest, int(ids.max()))
-        return cls(name, tokens, digest.hexdigest(), largest, tokenizer)
+            largest_id = max(largest_id, int(ids.max()))
+        return cls(name, tokens, digest.hexdigest(), largest_id, tokenizer)
 
-    def split(self, seq_len: int) -> tuple[Tokens, Tokens]:
-        """The end is held out, so that no training sequence overlaps it."""
-        if len(self.tokens) < 2 * (seq_len + 1):
+    def split(self, seq_len: int) -> tuple[TokenSequence, TokenSequence]:
+        """Return the ids to train on and the held-out ids, each long enough for a sequence of `seq_len`.
+
+        The held-out ids are the end of the corpus, so that no training sequence overlaps them.
+        """
+        window = seq_len + 1  # the last token needs its target
+        if len(self.tokens) < 2 * window:
             raise InputError(
                 f"{self.name} has {len(self.tokens)} tokens, and sequences of {seq_len} need at least "
-                f"{2 * (seq_len + 1)}: one to train on and one to hold out."
+                f"{2 * window}: one to train on and one to hold out."
             )
-        held = max(seq_len + 1, int(HELD_OUT_SHARE * len(self.tokens)))
-        return self.tokens[:-held], self.tokens[-held:]
+        n_held_out = max(window, int(HELD_OUT_SHARE * len(self.tokens)))
+        return self.tokens[:-n_held_out], self.tokens[-n_held_out:]
 
 
-def _tokenizer(config: DataConfig, fallback: Any) -> Any:
+def _choose_tokenizer(config: DataConfig, default: Any) -> Any:
+    """Return the tokenizer that `config` names, or else `default`. None stands for bytes."""
     if config.tokenizer is None:
-        return fallback
+        return default
     from attnres_lens.loading import load_tokenizer
 
     tokenizer = load_tokenizer(config.tokenizer)
     return None if isinstance(tokenizer, ByteTokenizer) else tokenizer
 
 
-def _contents(folder: Path) -> tuple[str, list[Path]]:
-    """The kind of file that fills most of a folder, and those files. Hidden ones and second links are left out."""
-    visible = (it for it in folder.rglob("*") if not any(part.startswith(".") for part in it.relative_to(folder).parts))
-    distinct: dict[Path, Path] = {}
-    for file in sorted(it for it in visible if it.is_file()):
-        distinct.setdefault(file.resolve(), file)
-    by_kind: dict[str, list[Path]] = {TEXT: []}
-    for file in distinct.values():
-        by_kind.setdefault(KINDS.get(file.suffix.lower(), TEXT), []).append(file)
-    by_kind[TEXT] = _readable(by_kind[TEXT])
-    kind = max(by_kind, key=lambda it: sum(file.stat().st_size for file in by_kind[it]))
-    if others := [file.name for it, files in by_kind.items() if it != kind for file in files]:
-        warnings.warn(f"Left out, since {folder} is mostly {kind}: {listed(others)}.", LensWarning, stacklevel=3)
-    return kind, by_kind[kind]
+def _kind_of(file: Path) -> str:
+    return KIND_OF_SUFFIX.get(file.suffix.lower(), TEXT)
+
+
+def _main_files(folder: Path) -> tuple[str, list[Path]]:
+    """Return the kind of file that fills most of a folder, and the files of that kind. Warn of the others."""
+    files_of_kind: dict[str, list[Path]] = {TEXT: []}
+    for file in _visible_files(folder):
+        files_of_kind.setdefault(_kind_of(file), []).append(file)
+    files_of_kind[TEXT] = _readable(files_of_kind[TEXT])
+    sizes = {kind: sum(file.stat().st_size for file in files) for kind, files in files_of_kind.items()}
+    main_kind = max(sizes, key=lambda kind: sizes[kind])
+    main_files = files_of_kind.pop(main_kind)
+    others = [file.name for files in files_of_kind.values() for file in files]
+    if others:
+        warnings.warn(f"Left out, since {folder} is mostly {main_kind}: {listed(others)}.", LensWarning, stacklevel=3)
+    return main_kind, main_files
+
+
+def _visible_files(folder: Path) -> list[Path]:
+    """Return the files below a folder in the order of their paths, without hidden ones and second links."""
+    first_links: dict[Path, Path] = {}
+    for path in sorted(folder.rglob("*")):
+        is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if not is_hidden and path.is_file():
+            first_links.setdefault(path.resolve(), path)
+    return list(first_links.values())
 
 
 def _readable(files: Sequence[Path]) -> list[Path]:
+    """Return the files that are text from start to end, and warn of the others."""
     kept, skipped = [], []
     for file in files:
         try:
@@ -123,27 +153,38 @@ def _readable(files: Sequence[Path]) -> list[Path]:
     return kept
 
 
-def _tokenise(documents: Iterable[Iterable[str]], tokenizer: Any) -> Tokens:
-    """Into a nameless temporary file, with the tokenizer's end-of-text token, or else a newline, between documents."""
-    dtype = np.dtype(np.uint8 if tokenizer is None else np.uint16 if len(tokenizer) <= 2**16 else np.uint32)
+def _tokenise(documents: Iterable[Iterable[str]], tokenizer: Any) -> TokenSequence:
+    """Write the documents' ids to a nameless temporary file. Each document comes as the parts of its text.
+
+    Between two documents goes the tokenizer's end-of-text token, or else a newline.
+    """
+    dtype = _narrowest_dtype(tokenizer)
 
     def encode(text: str) -> bytes:
         if tokenizer is None:
             return text.encode()
-        return np.array(tokenizer.encode(text, add_special_tokens=False, verbose=False), dtype).tobytes()
+        ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return np.array(ids, dtype).tobytes()
 
     end_of_text = getattr(tokenizer, "eos_token_id", None)
     separator = encode("\n") if end_of_text is None else np.array(end_of_text, dtype).tobytes()
-    file = _Scratch(tempfile.TemporaryFile())  # noqa: SIM115
+    file: Any = _SelfClosingFile(tempfile.TemporaryFile())  # noqa: SIM115
     for index, document in enumerate(documents):
-        file.write(separator if index else b"")
+        if index > 0:
+            file.write(separator)
         file.writelines(map(encode, _pieces(document)))
     file.flush()
-    return Tokens([Shard(file, dtype, 0, file.tell() // dtype.itemsize)])  # type: ignore[arg-type]
+    return TokenSequence([TokenShard(file, dtype, offset=0, count=file.tell() // dtype.itemsize)])
 
 
-class _Scratch:
-    """A file that is closed along with the last shard that reads it."""
+def _narrowest_dtype(tokenizer: Any) -> np.dtype:
+    if tokenizer is None:
+        return np.dtype(np.uint8)
+    return np.dtype(np.uint16 if len(tokenizer) <= 2**16 else np.uint32)
+
+
+class _SelfClosingFile:
+    """This wraps a file, and closes it when the last shard that reads it is gone."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -154,18 +195,24 @@ class _Scratch:
 
 
 def _pieces(parts: Iterable[str]) -> Iterator[str]:
-    """The same text, cut before a space between two words where there is one, since tokenizers cut there too."""
+    """Yield the same text in pieces of at most `PIECE` characters.
+
+    Each cut falls before a space between two words, where there is one, since tokenizers cut there too.
+    """
     waiting: list[str] = []
-    size = 0
+    n_waiting = 0
     for part in parts:
         waiting.append(part)
-        size += len(part)
-        if size > PIECE:
-            text, start = "".join(waiting), 0
-            while len(text) - start > PIECE:
-                found = _UP_TO_LAST_WORD.match(text, start, start + PIECE)
-                stop = found.end() if found else start + PIECE
-                yield text[start:stop]
-                start = stop
-            waiting, size = [text[start:]], len(text) - start
+        n_waiting += len(part)
+        if n_waiting <= PIECE:
+            continue
+        text = "".join(waiting)
+        start = 0
+        while len(text) - start > PIECE:
+            whole_words = _UP_TO_LAST_WORD.match(text, start, start + PIECE)
+            stop = whole_words.end() if whole_words else start + PIECE
+            yield text[start:stop]
+            start = stop
+        waiting = [text[start:]]
+        n_waiting = len(text) - start
     yield "".join(waiting)

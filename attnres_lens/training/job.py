@@ -16,19 +16,23 @@ from attnres_lens.training.data import Corpus
 from attnres_lens.training.state import checkpoints_of
 from attnres_lens.training.tuning import Tuning
 
-INCIDENTAL = ("every", "checkpoint_every", "text", "tokenizer")  # settings that change no weight and no loss
+#: These settings change no weight and no loss, so a resumed run may differ in them.
+INCIDENTAL = ("every", "checkpoint_every", "text", "tokenizer")
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
+    """A job says what to train on which data, and where its run goes."""
+
     out: Path
     corpus: Corpus
     model: ModelConfig | Tuning
     train: TrainConfig
     notes: Mapping[str, Any] = field(default_factory=dict)
-    """Stored in the run's config beside the settings."""
+    """These are stored in the run's config, beside the settings."""
 
     def settings(self) -> dict[str, Any]:
+        """Return the settings of the model, the training and the data, as the run's config stores them."""
         data = {"text": self.corpus.name, "text_digest": self.corpus.digest}
         if self.corpus.tokenizer is not None:
             data["tokenizer"] = self.corpus.tokenizer.name_or_path
@@ -36,39 +40,70 @@ class Job:
         return model | asdict(self.train) | data
 
     def make_model(self, device: torch.device) -> nn.Module:
+        """Seed torch, and return the model to train on `device`."""
         torch.manual_seed(self.train.seed)
-        return (self.model.model if isinstance(self.model, Tuning) else Transformer(self.model)).to(device)
+        model = self.model.model if isinstance(self.model, Tuning) else Transformer(self.model)
+        return model.to(device)
 
     def make_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        """Each group's `peak_lr` is what the schedule scales."""
-        rates = dict.fromkeys((it for it in model.parameters() if it.requires_grad), self.train.lr)
-        if isinstance(self.model, Tuning):
-            rates = dict.fromkeys(rates, self.model.config.pretrained_lr)
-            rates |= dict.fromkeys(self.model.handle.parameters(), self.train.lr)
-        groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-        for parameter, rate in rates.items():
-            groups.setdefault((rate, self.train.weight_decay if parameter.ndim == 2 else 0.0), []).append(parameter)
-        listed = [{"params": it, "peak_lr": rate, "weight_decay": decay} for (rate, decay), it in groups.items()]
-        return torch.optim.AdamW(listed, betas=(0.9, 0.95), fused=True)
+        """Return AdamW for `model`. Each parameter group has a `peak_lr`, which the schedule scales."""
+        grouped: dict[tuple[float, float], list[nn.Parameter]] = {}
+        for parameter, peak_lr in self._peak_rates(model).items():
+            decay = self.train.weight_decay if parameter.ndim == 2 else 0.0
+            grouped.setdefault((peak_lr, decay), []).append(parameter)
+        groups = [
+            {"params": parameters, "peak_lr": peak_lr, "weight_decay": decay}
+            for (peak_lr, decay), parameters in grouped.items()
+        ]
+        return torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+
+    def _peak_rates(self, model: nn.Module) -> dict[nn.Parameter, float]:
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        if not isinstance(self.model, Tuning):
+            return dict.fromkeys(trained, self.train.lr)
+        query_rates = dict.fromkeys(self.model.handle.parameters(), self.train.lr)
+        return dict.fromkeys(trained, self.model.config.pretrained_lr) | query_rates
 
     def save_model(self, model: Any, path: Path, extras: Mapping[str, bytes]) -> None:
+        """Write `model` as the new checkpoint folder `path`, with the further files in `extras`."""
         if isinstance(self.model, Tuning):
             self.model.save(path, extras)
         else:
             save_checkpoint(model, path, extras)
 
     def differences(self) -> list[str]:
-        """The settings in which the run at `out` was trained otherwise. One newer than the run had its default."""
-        stored = asdict(ModelConfig()) | asdict(TrainConfig()) | open_run(self.out).attrs.get("config", {})
+        """Return the names of the settings in which the run at `out` was trained otherwise.
+
+        If a setting is newer than the run, the run counts as having had its default.
+        """
+        defaults = asdict(ModelConfig()) | asdict(TrainConfig())
+        stored = defaults | open_run(self.out).attrs.get("config", {})
         wanted = {"retrofit": None} | self.settings()
         return [name for name, value in wanted.items() if name not in INCIDENTAL and stored.get(name) != value]
 
     def is_finished(self) -> bool:
+        """Tell whether `out` holds a run that was trained to its end."""
         return is_run(self.out) and open_run(self.out).attrs["state"] == "finished"
 
     def check(self, resume: bool) -> None:
-        """Refuse now what would otherwise fail with a run half made."""
-        self.corpus.split(self.train.seq_len)
+        """Refuse now what would otherwise fail with a run half made. With `resume`, `out` may hold this job's run."""
+        self._check_data()
+        if not is_run(self.out):
+            checkpoints = checkpoints_of(self.out)
+            if checkpoints.exists():
+                raise OccupiedError(f"{checkpoints} exists, and is never overwritten. Choose another --out.")
+            require_free(self.out)
+            return
+        if not resume:
+            raise OccupiedError(
+                f"{self.out} already holds a run; it is never overwritten. Choose another --out, or --resume."
+            )
+        differing = self.differences()
+        if differing:
+            raise InputError(f"Cannot resume {self.out}: it was trained with another {', '.join(differing)}.")
+
+    def _check_data(self) -> None:
+        self.corpus.split(self.train.seq_len)  # which refuses a corpus that is too short
         if isinstance(self.model, Tuning):
             self.model.require_context(self.train.seq_len)
         if self.corpus.largest_id >= self.model.vocab_size:
@@ -76,21 +111,10 @@ class Job:
                 f"{self.corpus.name} holds the token id {self.corpus.largest_id}, outside the vocabulary of "
                 f"{self.model.vocab_size}. Check --vocab-size, --tokenizer and --token-dtype."
             )
-        if resume and is_run(self.out):
-            if differing := self.differences():
-                raise InputError(f"Cannot resume {self.out}: it was trained with another {', '.join(differing)}.")
-        elif is_run(self.out):
-            raise OccupiedError(
-                f"{self.out} already holds a run; it is never overwritten. Choose another --out, or --resume."
-            )
-        elif checkpoints_of(self.out).exists():
-            raise OccupiedError(f"{checkpoints_of(self.out)} exists, and is never overwritten. Choose another --out.")
-        else:
-            require_free(self.out)
 
 
 def with_vocabulary(model: ModelConfig, corpus: Corpus) -> ModelConfig:
-    """A model whose vocabulary was left at the default takes the tokenizer's."""
+    """Return `model` with the vocabulary of the corpus' tokenizer, unless it was given one of its own."""
     if corpus.tokenizer is None or model.vocab_size != ModelConfig.vocab_size:
         return model
     return replace(model, vocab_size=len(corpus.tokenizer))

@@ -1,13 +1,6 @@
-"""Pipeline-parallel AttnRes, on an interleaved 1F1B schedule with the paper's caching across stages.
+"""Pipeline-parallel training of AttnRes, on an interleaved 1F1B schedule with the paper's caching across stages."""
 
-Every reader needs all earlier blocks, so a plain pipeline hands all of them over at every stage. But stage s runs on
-rank s mod P, which has already seen the blocks up to stage s − P. With caching it keeps those, and gets only new ones.
-"""
-
-from collections import deque
 from collections.abc import Iterator
-from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,22 +10,29 @@ from torch.distributed.pipelining import PipelineStage, ScheduleInterleaved1F1B
 from torch.nn import functional as F
 
 from attnres_lens.errors import InputError, require_count
-from attnres_lens.models import Transformer, depth_attention
-from attnres_lens.models.sublayers import Positions
-
-#: What one stage leaves for its rank's next: a list of blocks per micro-batch. Stages take micro-batches in order.
-Cache = deque[list[Tensor]]
+from attnres_lens.hooks.core.tensors import at_least_float32
+from attnres_lens.models import Transformer
+from attnres_lens.training.pipeline_stages import split_into_stages
 
 
 class Pipeline:
-    """This rank's stages of a Block or Full AttnRes model. Every rank makes one, from a model with the same weights.
+    """A pipeline runs this rank's stages of a Block or Full AttnRes model.
 
-    The stages share their parameters with `model`; drop it to free the rest.
+    Every rank makes one, from a model with the same weights.
 
     Args:
+        model: The stages share their parameters with it. Drop it afterwards to free the other ranks' parts.
         stages_per_rank: The layers are split as evenly as they go, and a block may span stages.
-        microbatches: A multiple of the number of ranks.
-        cache: Without it, every block travels at every hand-over. Loss and gradients are the same.
+        microbatches: How many parts each batch is split into. It must be a multiple of the number of ranks.
+        cache: Without it, every block travels at every hand-over. The loss and the gradients are the same.
+        device: Where this rank's stages run.
+        group: The ranks of the pipeline. By default they are all processes.
+
+    Example:
+        pipeline = Pipeline(model)
+        optimizer = torch.optim.AdamW(pipeline.parameters())
+        loss = pipeline.step(ids[:, :-1], ids[:, 1:])
+        optimizer.step()
     """
 
     def __init__(
@@ -45,60 +45,63 @@ class Pipeline:
         device: str | torch.device = "cpu",
         group: dist.ProcessGroup | None = None,
     ) -> None:
-        ranks = dist.get_world_size(group) if dist.is_initialized() else 1
-        _check(model, ranks, stages_per_rank, microbatches)
-        self._device, self._group, self._microbatches = torch.device(device), group, microbatches
-        self._shape: torch.Size | None = None
-        count, rank, size = ranks * stages_per_rank, dist.get_rank(group), model.config.sublayers_per_block
-        bounds = [2 * (model.config.n_layers * it // count) for it in range(count + 1)]
-        # On entering each stage: how many finished blocks its rank holds from its previous one, the embedding included.
-        held = [1 + bounds[it - ranks + 1] // size if cache and it >= ranks else 0 for it in range(count)]
-        #: How many tensors of [batch, pos, d_model] travel into each stage after the first. As many gradients return.
-        self.hand_overs = [1 + -(-bounds[it] // size) - held[it] for it in range(1, count)]
+        n_ranks = dist.get_world_size(group) if dist.is_initialized() else 1
+        _check_layout(model, n_ranks, stages_per_rank, microbatches)
+        rank = dist.get_rank(group)
+        self._device = torch.device(device)
+        self._group = group
+        self._microbatches = microbatches
+        self._batch_shape: torch.Size | None = None
 
-        stages = [_Stage(model, range(*span)) for span in pairwise(bounds)]
-        for stage, skipped in zip(stages, held[1:], strict=False):
-            stage.n_unsent = skipped
-        for earlier, later in zip(stages, stages[ranks:] if cache else (), strict=False):
-            earlier.outbox = later.inbox = deque()
-        owners = {it: index % ranks for index, stage in enumerate(stages) for it in stage.parameters()}
-        self._owners = {name: owners[it] for name, it in model.named_parameters()}
-        self._stages = [it.to(self._device) for it in stages[rank::ranks]]
-        self._own = {name: it for name, it in model.named_parameters() if self._owners[name] == rank}
-        self._schedule = ScheduleInterleaved1F1B(
-            [
-                PipelineStage(it, rank + n * ranks, count, self._device, group=group)
-                for n, it in enumerate(self._stages)
-            ],
-            microbatches,
-            loss_fn=_next_token_loss,
-        )
+        stages = split_into_stages(model, n_ranks, stages_per_rank, cache)
+        #: How many tensors of [batch, pos, d_model] travel into each stage after the first. As many gradients return.
+        self.hand_overs = [stage.n_sent for stage in stages[:-1]]
+        rank_of_parameter: dict[nn.Parameter, int] = {}
+        for index, stage in enumerate(stages):
+            rank_of_parameter |= dict.fromkeys(stage.parameters(), index % n_ranks)
+        self._owners = {name: rank_of_parameter[parameter] for name, parameter in model.named_parameters()}
+
+        own_indices = range(rank, len(stages), n_ranks)
+        self._stages = [stages[index].to(self._device) for index in own_indices]
+        self._own = {name: parameter for name, parameter in model.named_parameters() if self._owners[name] == rank}
+        scheduled = [
+            PipelineStage(stages[index], index, len(stages), self._device, group=group) for index in own_indices
+        ]
+        self._schedule = ScheduleInterleaved1F1B(list(scheduled), microbatches, loss_fn=_next_token_loss)
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """This rank's, under their names in the model."""
+        """Yield this rank's parameters, with their names in the model."""
         return iter(self._own.items())
 
     def parameters(self) -> Iterator[nn.Parameter]:
+        """Yield this rank's parameters, for its optimizer."""
         return iter(self._own.values())
 
     def step(self, input_ids: Int[Tensor, "batch pos"], targets: Int[Tensor, "batch pos"]) -> Tensor:
-        """Put the gradients of the mean cross-entropy in `.grad`, and return it. All ranks pass the same batch."""
+        """Add the gradients of the mean cross-entropy to `.grad`, and return that loss on every rank.
+
+        Args:
+            input_ids: The whole batch, the same on every rank. The first batch fixes the shape.
+            targets: The token to predict at each position. None of them can be ignored.
+        """
         self._check_batch(input_ids, targets)
         # The schedule divides whatever is in `.grad` by the number of micro-batches, so earlier gradients step aside.
-        earlier = [(it, it.grad) for it in self.parameters() if it.grad is not None]
-        for parameter, _ in earlier:
+        earlier_grads = {parameter: parameter.grad for parameter in self.parameters() if parameter.grad is not None}
+        for parameter in earlier_grads:
             parameter.grad = None
         losses: list[Tensor] = []
-        inputs = [input_ids.to(self._device)] if self._stages[0].embed is not None else []
+        has_first_stage = self._stages[0].embed is not None
+        inputs = [input_ids.to(self._device)] if has_first_stage else []
         self._schedule.step(*inputs, target=targets.to(self._device), losses=losses, return_outputs=False)
-        for parameter, grad in earlier:
+        for parameter, grad in earlier_grads.items():
             parameter.grad = grad if parameter.grad is None else parameter.grad.add_(grad)
         return self._sum_over_ranks(losses) / self._microbatches
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        """As torch's, but by the norm over all ranks, which it returns."""
-        own = nn.utils.get_total_norm([it.grad for it in self.parameters() if it.grad is not None])
-        norm = self._sum_over_ranks([own.to(self._device) ** 2]).sqrt()
+        """Scale the gradients so that their norm over all ranks is at most `max_norm`. Return the norm before that."""
+        grads = [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
+        own_norm = nn.utils.get_total_norm(grads).to(self._device)
+        norm = self._sum_over_ranks([own_norm**2]).sqrt()
         nn.utils.clip_grads_with_norm_(list(self.parameters()), max_norm, norm)
         return norm
 
@@ -112,7 +115,8 @@ class Pipeline:
 
     def _sum_over_ranks(self, values: list[Tensor]) -> Tensor:
         dtype = torch.promote_types(next(self.parameters()).dtype, torch.float32)
-        total = sum((it.detach() for it in values), torch.zeros((), dtype=dtype, device=self._device))
+        zero = torch.zeros((), dtype=dtype, device=self._device)
+        total = sum((value.detach() for value in values), zero)
         dist.all_reduce(total, group=self._group)
         return total
 
@@ -123,87 +127,29 @@ class Pipeline:
                 f"input_ids and targets must both be [batch, pos], with a batch that splits into {self._microbatches} "
                 f"equal micro-batches; got {tuple(shape)} and {tuple(targets.shape)}."
             )
-        if shape != (self._shape or shape):
-            raise InputError(f"The first batch fixed the shape at {tuple(self._shape or ())}; got {tuple(shape)}.")
+        if self._batch_shape is not None and shape != self._batch_shape:
+            raise InputError(f"The first batch fixed the shape at {tuple(self._batch_shape)}; got {tuple(shape)}.")
         if (targets < 0).any():
             raise InputError("Targets cannot be ignored: micro-batches are weighed equally. Pack the sequences.")
-        self._shape = shape
-
-
-class _Stage(nn.Module):
-    """Some sublayers, with the embedding before the model's first and the head after its last."""
-
-    def __init__(self, model: Transformer, indices: range) -> None:
-        super().__init__()
-        self.config, self.indices = model.config, indices
-        is_last = indices.stop == model.config.n_sublayers
-        sublayers = [it for layer in model.layers for it in layer.children()]
-        self.embed = model.embed if indices.start == 0 else None
-        self.sublayers = nn.ModuleList(sublayers[it] for it in indices)
-        self.readers = nn.ModuleList(
-            model.scheme.get_submodule(f"readers.{it}") for it in range(indices.start, indices.stop + is_last)
-        )
-        self.head = nn.Sequential(model.final.norm, model.head) if is_last else None
-        self.inbox: Cache | None = None
-        self.outbox: Cache | None = None
-        self.n_unsent = 0
-
-    def forward(self, *received: Tensor) -> Tensor | tuple[Tensor, ...]:
-        """`blocks` is the embedding, each finished block, and the unfinished block's sum if there is one."""
-        blocks = list(received) if self.embed is None else [self.embed(*received)]
-        if self.inbox is not None:
-            blocks = [*self.inbox.popleft(), *blocks]
-        positions, size = Positions.of(self.config, blocks[0], None), self.config.sublayers_per_block
-        for index, sublayer, reader in zip(self.indices, self.sublayers, self.readers, strict=False):
-            output = sublayer.fn(sublayer.norm(self._read(blocks, reader)), positions)  # type: ignore[operator]
-            blocks.append(output.to(blocks[0].dtype) if index % size == 0 else blocks.pop() + output)
-        if self.head is not None:
-            return self.head(self._read(blocks, self.readers[-1]))
-        if self.outbox is None:
-            return tuple(blocks[self.n_unsent :])
-        kept = [it.detach().requires_grad_(it.requires_grad) for it in blocks[: 1 + self.indices.stop // size]]
-        self.outbox.append(kept)
-        return _HandOver.apply(kept, self.n_unsent, *blocks)
-
-    def _read(self, blocks: list[Tensor], reader: Any) -> Tensor:
-        return depth_attention(blocks, reader.query * reader.key_gain, self.config.norm_eps)
-
-
-class _HandOver(torch.autograd.Function):
-    """Sends the newest blocks on. Backward, it adds to their gradients what the rank's later stage left on `kept`.
-
-    That stage's backward pass has always run by then, since this one's gradient comes through it.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, kept: list[Tensor], n_unsent: int, *blocks: Tensor) -> tuple[Tensor, ...]:
-        ctx.kept, ctx.n_unsent = kept, n_unsent
-        return blocks[n_unsent:]
-
-    @staticmethod
-    def backward(ctx: Any, *returned: Tensor) -> tuple[Tensor | None, ...]:
-        grads: list[Tensor | None] = [*[None] * ctx.n_unsent, *returned]
-        for index, (block, grad) in enumerate(zip(ctx.kept, grads, strict=False)):
-            if block.grad is not None:
-                grads[index] = block.grad if grad is None else grad + block.grad
-        del ctx.kept
-        return None, None, *grads
+        self._batch_shape = shape
 
 
 def _next_token_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)).flatten(0, 1), targets.flatten())
+    return F.cross_entropy(at_least_float32(logits).flatten(0, 1), targets.flatten())
 
 
-def _check(model: Transformer, ranks: int, stages_per_rank: int, microbatches: int) -> None:
+def _check_layout(model: Transformer, n_ranks: int, stages_per_rank: int, microbatches: int) -> None:
     require_count("stages_per_rank", stages_per_rank)
     require_count("microbatches", microbatches)
     if not isinstance(model, Transformer) or model.config.residual not in ("block", "full") or model.config.ablations:
         raise InputError("A pipeline takes one of our own models, with residual block or full and no ablation.")
     if model.config.tie_embeddings:
         raise InputError("The embedding and the head are on different ranks, so tie_embeddings must be off.")
-    if ranks < 2:
+    if n_ranks < 2:
         raise InputError("A pipeline needs at least two processes. Start it under torchrun, after init_process_group.")
-    if model.config.n_layers < ranks * stages_per_rank:
-        raise InputError(f"{model.config.n_layers} layers cannot fill {ranks} ranks of {stages_per_rank} stages each.")
-    if microbatches % ranks:
-        raise InputError(f"microbatches must be a multiple of the {ranks} ranks; got {microbatches}.")
+    if model.config.n_layers < n_ranks * stages_per_rank:
+        raise InputError(
+            f"{model.config.n_layers} layers cannot fill {n_ranks} ranks of {stages_per_rank} stages each."
+        )
+    if microbatches % n_ranks:
+        raise InputError(f"microbatches must be a multiple of the {n_ranks} ranks; got {microbatches}.")

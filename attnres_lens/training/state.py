@@ -1,41 +1,69 @@
-"""What a training run needs to go on from where it stopped: weights and the optimizer's moments."""
+"""Saving and restoring what a training run needs to go on: its weights and the optimizer's moments."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
+from attnres_lens.errors import InputError, NotFoundError
 from attnres_lens.loading import load_model
 
 OPTIMIZER_FILE = "optimizer.safetensors"
 
 
 def checkpoints_of(run: Path) -> Path:
+    """Return the folder of a run's checkpoints, which lies beside the run."""
     return run.with_name(f"{run.name.removesuffix('.zarr')}.checkpoints")
 
 
 def save_state(
     run: Path, step: int, save_model: Callable[[Path, Mapping[str, bytes]], None], optimizer: torch.optim.Optimizer
 ) -> None:
-    """`checkpoint-N` holds the weights after N updates, which are those of the record at step N."""
-    moments = {
-        f"{index}.{name}": it for index, state in optimizer.state_dict()["state"].items() for name, it in state.items()
-    }
+    """Write `checkpoint-N`, which holds the weights after N updates. They are those of the record at step N.
+
+    Args:
+        run: The run that the checkpoint belongs to.
+        step: N.
+        save_model: Writes the model and some further files as a new folder.
+        optimizer: Its state goes into the same folder, so that neither is ever there without the other.
+    """
+    moments = {}
+    for index, state in optimizer.state_dict()["state"].items():
+        moments |= {f"{index}.{name}": moment for name, moment in state.items()}
     save_model(checkpoints_of(run) / f"checkpoint-{step}", {OPTIMIZER_FILE: save(moments)})
 
 
 def restore_state(run: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> int:
-    """Load the latest checkpoint, and return its step; 0 if there is none."""
-    names = [re.fullmatch(r"checkpoint-(\d+)", it.name) for it in checkpoints_of(run).glob("checkpoint-*")]
-    step = max((int(it[1]) for it in names if it), default=0)
-    if step:
-        folder = checkpoints_of(run) / f"checkpoint-{step}"
-        model.load_state_dict(load_model(folder).state_dict())
-        state: dict[int, dict[str, torch.Tensor]] = {}
-        for key, value in load_file(folder / OPTIMIZER_FILE).items():
-            index, _, name = key.partition(".")
-            state.setdefault(int(index), {})[name] = value
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    """Load the run's latest checkpoint into `model` and `optimizer`, and return its step. Return 0 if there is none."""
+    matches = [re.fullmatch(r"checkpoint-(\d+)", folder.name) for folder in checkpoints_of(run).glob("checkpoint-*")]
+    step = max((int(match[1]) for match in matches if match), default=0)
+    if step == 0:
+        return 0
+    folder = checkpoints_of(run) / f"checkpoint-{step}"
+    try:
+        weights = load_model(folder).state_dict()
+        moments = _read_moments(folder / OPTIMIZER_FILE)
+    except (InputError, NotFoundError) as error:
+        raise type(error)(f"{error} To go on from the checkpoint before it, remove {folder}.") from error
+    model.load_state_dict(weights)
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
     return step
+
+
+def _read_moments(path: Path) -> dict[int, dict[str, torch.Tensor]]:
+    """Return the optimizer's state, by each parameter's index."""
+    if not path.is_file():
+        raise NotFoundError(f"The optimizer's state is missing: there is no {path}.")
+    try:
+        stored = load_file(path)
+    except SafetensorError as error:
+        raise InputError(f"{path} is damaged or cut short ({error}).") from error
+    moments: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
+    for key, moment in stored.items():
+        index, _, name = key.partition(".")
+        moments[int(index)][name] = moment
+    return dict(moments)

@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
     (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_train_learns_and_its_checkpoints_are_its_records(tmp_path):
     assert main(["train", "text.txt", "--residual=full", *SMALL]) == 0
     run = al.open_run("runs/full.zarr")
@@ -44,6 +46,7 @@ def test_train_learns_and_its_checkpoints_are_its_records(tmp_path):
     assert_same_weights(al.load_model("runs/full.checkpoints/checkpoint-12"), unbroken)
 
 
+@pytest.mark.slow
 def test_the_demo_starts_three_schemes_alike_and_reuses_them(tmp_path, capsys):
     demo = ["demo", "--no-dashboard", "--device=cpu", "--steps=2"]
     assert main(demo) == 0
@@ -88,12 +91,60 @@ def test_bad_input_is_one_line_and_leaves_no_run(tmp_path, capsys, arguments, me
     assert not list(tmp_path.rglob("*.zarr"))
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["train", "text.txt", "--out=s3://bucket/run.zarr"],
+        ["capture", "oracles:ours", "--out=gs://bucket/run.zarr"],
+        ["sweep", "schemes", "--out=s3://bucket/study"],
+        ["demo", "s3://bucket/runs"],
+        ["dashboard", "s3://bucket/runs"],
+        ["train", "text.txt"],
+        ["sweep", "schemes"],
+    ],
+)
+def test_a_url_is_refused_before_any_folder_is_made(tmp_path, monkeypatch, capsys, arguments):
+    monkeypatch.setenv("ATTNRES_LENS_RUNS", "s3://bucket/runs")
+    assert main(arguments) == 2
+    assert "is a URL" in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["text.txt"]
+
+
+@pytest.mark.parametrize("command", ["capture", "audit"])
+@pytest.mark.parametrize("line", ["All on one line. ", "Many short lines.\n"])
+def test_a_text_file_of_megabytes_is_refused_unread(tmp_path, capsys, command, line):
+    (tmp_path / "long.txt").write_text(line * 300_000)
+    tracemalloc.start()
+    status = main([command, "oracles:ours", "--text-file=long.txt"])
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert status == 2 and "the limit is 128 KiB" in capsys.readouterr().err
+    assert peak < 3_000_000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", ["optimizer.safetensors", "model.safetensors"])
+def test_a_cut_checkpoint_is_named_and_the_one_before_it_serves(tmp_path, capsys, file):
+    command = ["train", "text.txt", "--steps=2", "--checkpoint-every=1", "--n-layers=1", "--d-model=16", "--resume"]
+    assert main(command) == 0
+    last = tmp_path / "runs/block.checkpoints/checkpoint-2"
+    unbroken = al.load_model(last)
+    (last / file).write_bytes((last / file).read_bytes()[:-100])
+    assert main(command) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "damaged" in line and "remove runs/block.checkpoints/checkpoint-2" in line
+    shutil.rmtree(last)
+    assert main(command) == 0
+    assert_same_weights(al.load_model(last), unbroken)
+
+
 def test_an_unknown_option_is_named(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["train", "text.txt", "--d-modle=32"])
     assert "--d-modle" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_capture_refuses_an_existing_run(capsys):
     assert main(["capture", "oracles:ours"]) == 0
     assert main(["capture", "oracles:ours"]) == 2

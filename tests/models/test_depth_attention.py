@@ -52,6 +52,7 @@ def with_gradients(model, output):
     return [output, *(it.grad.clone() for it in model.parameters())]
 
 
+@pytest.mark.slow
 @given(depth=st.integers(1, 12), block_size=st.integers(1, 13), seed=st.integers(0, 99))
 def test_values_and_gradients_equal_the_plain_formula(depth, block_size, seed):
     torch.manual_seed(seed)
@@ -74,6 +75,7 @@ def test_gradcheck_of_first_and_second_order(block_size):
     assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["reentrant", "non-reentrant", "compiled"])
 def test_checkpointing_and_compiling_change_nothing(how):
     model = Stack(5, 2).double()

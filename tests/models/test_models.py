@@ -10,6 +10,7 @@ import attnres_lens as al
 from attnres_lens.models import ModelConfig, Transformer, load_checkpoint, save_checkpoint
 
 
+@pytest.mark.slow
 @given(n_layers=st.integers(1, 4), block_size=st.integers(1, 9), residual=st.sampled_from(["full", "block"]))
 def test_logits_follow_the_formula(n_layers, block_size, residual):
     model = ours(residual, n_layers=n_layers, block_size=block_size).double()

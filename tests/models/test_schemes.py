@@ -117,6 +117,7 @@ def test_readers_and_records_follow_the_closed_form(variant):
         assert (record["mixing_error"].max() > 0) or wiring is None
 
 
+@pytest.mark.slow
 def test_only_a_softmax_has_alpha_and_heads_are_labelled():
     records = {name: al.capture(ours(**it), tokens()) for name, it in VARIANTS.items()}
     with_alpha = [name for name, it in records.items() if "alpha" in it]
@@ -127,6 +128,7 @@ def test_only_a_softmax_has_alpha_and_heads_are_labelled():
 
 
 @every_variant
+@pytest.mark.slow
 def test_it_learns_and_comes_back_from_a_checkpoint(variant, tmp_path):
     torch.manual_seed(0)
     model = Transformer(ModelConfig(n_layers=2, d_model=32, block_size=2, **VARIANTS[variant]))

@@ -1,12 +1,15 @@
 """Files become the ids that they hold, however they were saved."""
 
 import gc
+import gzip
 import json
+import pickle
 import tracemalloc
 
 import numpy as np
 import pytest
 import tokenizers
+import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -46,6 +49,54 @@ def test_json_lines_are_read_as_people_save_them(tmp_path, encoding, ending):
     assert bytes(ids_of(path, field="body")) == "\n".join(DOCUMENTS).encode()
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_folder_of_json_files_gives_their_texts(tmp_path, indent):
+    for number, document in enumerate(DOCUMENTS):
+        (tmp_path / f"{number}.json").write_text(json.dumps({"id": number, "text": document}, indent=indent))
+    assert bytes(ids_of(tmp_path)) == "\n".join(DOCUMENTS).encode()
+
+
+def test_a_json_file_that_describes_json_lines_is_left_out(tmp_path):
+    (tmp_path / "train.jsonl").write_text(json.dumps({"text": DOCUMENTS[0]}))
+    (tmp_path / "info.json").write_text('{"rows": 1}')
+    with pytest.warns(al.LensWarning, match=r"mostly JSON Lines: info\.json"):
+        assert bytes(ids_of(tmp_path)) == DOCUMENTS[0].encode()
+
+
+def word_like_ids(vocabulary, count=5000):
+    """As in real text, low ids are the frequent ones."""
+    return (vocabulary ** np.random.default_rng(0).random(count)).astype(np.int64) - 1
+
+
+@pytest.mark.parametrize("token_dtype", [None, "uint16"])
+def test_a_bin_file_from_np_save_is_read_by_its_header(tmp_path, token_dtype):
+    ids = word_like_ids(128_000).astype(np.uint32)
+    with (tmp_path / "ids.bin").open("wb") as file:
+        np.save(file, ids)
+    assert ids_of(tmp_path / "ids.bin", token_dtype=token_dtype) == ids.tolist()
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "written_as", "misread_as"),
+    [
+        (128_000, "uint32", "uint16"),
+        (262_000, "int32", "uint16"),
+        (128_000, "int64", "uint16"),
+        (50_257, "uint16", "uint8"),
+        (256, "uint8", None),
+    ],
+)
+def test_ids_are_read_in_their_own_width_and_no_narrower(tmp_path, vocabulary, written_as, misread_as):
+    ids = word_like_ids(vocabulary)
+    for count in (64, len(ids)):
+        ids[:count].astype(written_as).tofile(tmp_path / "ids.bin")
+        assert ids_of(tmp_path / "ids.bin", token_dtype=written_as) == ids[:count].tolist()
+    if misread_as:
+        with pytest.raises(al.InputError, match="a wider --token-dtype"):
+            ids_of(tmp_path / "ids.bin", token_dtype=misread_as)
+
+
+@pytest.mark.slow
 def test_a_tokenizer_gives_its_own_ids_with_end_of_text_between_documents(tmp_path, bpe):
     folder, core = bpe
     (path := tmp_path / "data.jsonl").write_text("\n".join(json.dumps({"text": it}) for it in DOCUMENTS))
@@ -89,6 +140,7 @@ def test_token_files_follow_each_other(shards, start, length):
     assert shards.tokens[start : start + length].read().tolist() == list(range(start, min(1000, start + length)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seq_len", "first_held"), [(8, 950), (99, 900)])
 def test_training_reaches_every_token_but_the_held_out_ones(shards, seq_len, first_held):
     training, held = shards.split(seq_len)
@@ -99,6 +151,7 @@ def test_training_reaches_every_token_but_the_held_out_ones(shards, seq_len, fir
     assert scored.min() == first_held and scored.max() == 999 and len(set(scored)) == len(scored)
 
 
+@pytest.mark.slow
 def test_a_corpus_is_never_held_in_memory(tmp_path):
     np.save(tmp_path / "ids.npy", np.ones(20_000_000, np.uint8))
     (tmp_path / "one-line.txt").write_text("word " * 4_000_000)
@@ -113,6 +166,16 @@ def test_a_corpus_is_never_held_in_memory(tmp_path):
 
 def saved(array):
     return lambda path: np.save(path, array)
+
+
+def saved_twice(path):
+    with path.open("wb") as file:
+        np.save(file, np.arange(99))
+        np.save(file, np.arange(99))
+
+
+def saved_by_torch(**options):
+    return lambda path: torch.save(torch.arange(99), path, **options)
 
 
 def written(content):
@@ -139,6 +202,15 @@ def written(content):
         ("a.npy", saved(np.ones(99)), [], "holds float64"),
         ("a.npy", saved(np.array([[1], [1, 2]], object)), [], "plain numbers"),
         ("a.npy", saved(np.ones((9, 9), int, order="F")), [], "by columns"),
+        ("a.json", written(b'[\n  {"text": "a"}\n]'), [], "is a list"),
+        ("a.json", written(b'{\n  "text": "a'), [], "object from line 1 of a.json is not JSON"),
+        ("a.jsonl.gz", written(gzip.compress(b'{"text": "a"}')), [], "it is a compressed file"),
+        ("a.pt", saved_by_torch(), [], "as torch.save"),
+        ("a.bin", saved_by_torch(), ["--token-dtype=uint16"], "as torch.save"),
+        ("a.bin", saved_by_torch(_use_new_zipfile_serialization=False), ["--token-dtype=uint8"], "a pickle"),
+        ("a.bin", written(pickle.dumps(list(range(99)))), ["--token-dtype=uint8"], "a pickle"),
+        ("a.dat", written(np.arange(65, 165, dtype="<u2").tobytes()), [], "NUL bytes"),
+        ("a.npy", saved_twice, [], "goes on after its first array"),
         ("a.npy", written(b""), [], "not a whole .npy"),
     ],
 )

@@ -20,6 +20,7 @@ def ranks(tmp_path_factory):
     return [torch.load(folder / f"rank{it}.pt") for it in (0, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", [False, True])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_loss_and_gradients_are_those_of_one_process(ranks, layout, cache):
@@ -43,6 +44,7 @@ def test_loss_and_gradients_are_those_of_one_process(ranks, layout, cache):
         torch.testing.assert_close(found["weights"], model.state_dict(), **exactly)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "plain", "cached"),
     [
@@ -63,6 +65,7 @@ def test_bytes_sent_are_those_counted_by_hand(ranks, layout, plain, cached):
         assert ranks[0][layout, cache]["hand_overs"] == counts
 
 
+@pytest.mark.slow
 def test_every_rank_refuses_a_batch_that_would_be_misread(ranks):
     for rank in ranks:
         shape, ignored = rank["whole blocks", True]["refusals"]
@@ -78,6 +81,7 @@ def test_what_cannot_be_split_is_refused(config, message):
         Pipeline(ours(**config))
 
 
+@pytest.mark.slow
 def test_the_example_learns_and_saves_a_whole_model(tmp_path):
     torchrun(Path(__file__).parent.parent.parent / "examples" / "pipeline.py", "--steps=8", "--out", tmp_path / "model")
     with torch.no_grad():

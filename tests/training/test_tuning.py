@@ -30,6 +30,7 @@ def largest_changes(tuned, base):
     return max(float((own[name] - it).abs().max()) for name, it in old.items()), float(torch.cat(queries).abs().max())
 
 
+@pytest.mark.slow
 def test_a_recorded_fine_tune_shows_alpha_leaving_uniform(pretrained):
     base = pretrained("distilbert/distilgpt2")
     text = TEXT.read_text(encoding="utf-8")
@@ -50,6 +51,7 @@ def test_a_recorded_fine_tune_shows_alpha_leaving_uniform(pretrained):
     assert abs(expected[0] - expected[1]) > 1e-3
 
 
+@pytest.mark.slow
 def test_everything_is_tuned_at_its_own_rate_and_resumes_to_the_same_weights():
     command = ["train", str(TEXT), "--retrofit=base", "--tune=all", "--pretrained-lr=1e-4", "--lr=0.01", *SMALL]
     assert main(command) == 0
@@ -66,6 +68,7 @@ def test_everything_is_tuned_at_its_own_rate_and_resumes_to_the_same_weights():
     assert_same_weights(al.load_model(last), unbroken)
 
 
+@pytest.mark.slow
 def test_the_queries_alone_restore_the_result():
     assert main(["train", str(TEXT), "--retrofit=base", "--lr=0.1", *SMALL]) == 0
     last, model = Path("runs/base-retrofit.checkpoints/checkpoint-4"), al.load_model("base")
