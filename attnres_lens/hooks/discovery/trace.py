@@ -1,29 +1,35 @@
-"""One short forward pass on stand-in weights, with every module's inputs and outputs noted."""
+"""Tracing: one short forward pass on stand-in weights, in which every module's inputs and outputs are noted."""
 
+import itertools
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
-from attnres_lens.hooks.core import sharding
 from attnres_lens.hooks.core.calls import Call, arguments, pick, tensors
 from attnres_lens.hooks.core.forward_errors import explain_forward_errors
 from attnres_lens.hooks.core.model_state import attributes_kept, preserve_model_state
 from attnres_lens.hooks.core.operations import Operations
+from attnres_lens.hooks.core.tensors import at_least_float32
 from attnres_lens.hooks.core.wiring import Key, Side
-from attnres_lens.hooks.discovery import stand_ins
+from attnres_lens.hooks.discovery.exact_products import exact_products
 from attnres_lens.hooks.discovery.graph import Edge, edge_of
+from attnres_lens.hooks.discovery.short_calls import short_calls
+from attnres_lens.hooks.discovery.stand_ins import Overrides, StandIns
+from attnres_lens.hooks.discovery.trace_settings import SavedTensorWanted, TraceSettings
 
 MAX_OPERATIONS = 300  # only the embedding is looked for among them
-UPCAST_PARAMETERS = 10**9  # half precision leaves a thin margin, so models up to this size are traced in float32
-
-#: For some parameters by name, how to make the stand-in from the true value.
-Overrides = Mapping[str, Callable[[Tensor], Tensor]]
 
 
 @dataclass(eq=False)
@@ -33,148 +39,238 @@ class Visit:
     path: str
     module: nn.Module
     call: int
+    """How often the module had been called before."""
     start: int
+    """The time at which the call began. A trace's time counts the things that it notes."""
     end: int = -1
     sightings: list["TracedTensor"] = field(default_factory=list)
+    """The call's inputs and outputs."""
 
     def encloses(self, other: "Visit") -> bool:
+        """Return whether the other call is this one, or was made inside it."""
         return self.start <= other.start and other.end <= self.end
 
 
 @dataclass(eq=False)
 class TracedTensor:
-    """One floating-point tensor, as a hook saw it."""
+    """One floating-point tensor of two or three dimensions, as a hook saw it."""
 
     visit: Visit
     side: Side
     way: Key
+    """The positions and keys that lead to it among the arguments, or in the output."""
     key: Key
-    """The way to it, or nothing if it is the first such tensor, which a tap takes by default."""
+    """The same, or nothing if it is the first such tensor, which a tap takes by default."""
     time: int
     edge: Edge | None
+    """Its place in the autograd graph."""
     tensor: Tensor
+    """A copy of its values, which other sightings of the same tensor share."""
     operation: int = 0
     """If not 0, no hook saw it: it is the result of this torch call after that side of the visit."""
 
 
 @dataclass(frozen=True)
 class Trace:
+    """All that was noted in one pass. Its graph shows what was computed from what, but cannot be run backward."""
+
     call: Call
+    """The input that was traced."""
     sightings: list[TracedTensor]
+    """What the hooks saw, in order of time."""
     results: list[TracedTensor]
-    """Of the first torch calls."""
+    """The results of the first torch calls."""
     visits: list[Visit]
     weights: dict[str, Tensor]
     """The stand-ins, by their parameters' names."""
     output: Edge | None
+    """The place in the graph of the logits, or of the last state."""
     names: dict[nn.Parameter, str]
-    """Of the model's own parameters. A module that is registered twice has other paths than its parameters."""
+    """The names of the model's own parameters. A module that is registered twice has other paths than these."""
 
     def parameters_of(self, module: nn.Module) -> set[str]:
-        return {self.names[it] for it in nn.Module.parameters(module) if it in self.names}
+        """Return the names of the floating-point parameters in a module and its submodules."""
+        return {self.names[parameter] for parameter in nn.Module.parameters(module) if parameter in self.names}
 
 
 def trace(model: nn.Module, call: Call, overrides: Overrides | None = None) -> Trace:
-    """Trace as little of the input as the model accepts, in float32 if that fits and works."""
-    parameters = [it for it in model.parameters() if it.is_floating_point()]
-    is_half = any(it.element_size() < 4 for it in parameters)
-    fits = sum(it.numel() for it in parameters) <= UPCAST_PARAMETERS
-    call = replace(call, kwargs={name: it for name, it in call.kwargs.items() if name != "past_key_values"})
-    calls = stand_ins.short_calls(model, call)
-    attempts = [(it, upcast) for upcast in ([True, False] if is_half and fits else [False]) for it in calls]
-    for attempt, upcast in attempts[:-1]:
+    """Trace the model in float32, on as little of the input as it accepts. The model is left as it was.
+
+    If the model objects to the size or the precision, the pass is begun again with settings closer to the user's.
+    Hooks that are on the model already see every such pass, and run before those of the trace.
+
+    Args:
+        model: The model, without wrappers.
+        call: The user's input.
+        overrides: For some parameters by name, how to make the stand-in from the true value.
+    """
+    # A dispatch mode of the caller's, such as selective checkpointing, must not count our operations as its own.
+    with _disable_current_modes(), torch.inference_mode(False):
+        settings = TraceSettings(tuple(short_calls(model, call)))
+        while True:
+            try:
+                return _trace_once(model, settings, overrides or {})
+            except (RuntimeError, AssertionError, IndexError, TypeError, ValueError) as error:
+                next_settings = settings.after(error, model)
+                if next_settings is None:
+                    with explain_forward_errors(model, settings.calls[0]):
+                        raise
+                settings = next_settings
+
+
+def _trace_once(model: nn.Module, settings: TraceSettings, overrides: Overrides) -> Trace:
+    call = settings.calls[0]
+    with preserve_model_state(model), attributes_kept(model), exact_products(), _flex_attention_allowed():
+        stand_ins = StandIns(model, overrides, upcast=settings.upcast, contiguous=settings.contiguous)
+        inputs = call.map(stand_ins.copy_of)
+        if inputs.main.is_floating_point():
+            inputs.main.requires_grad_()
+        device_types = {call.main.device.type, *(weight.device.type for weight in stand_ins.weights.values())}
+        tracer = _Tracer(model, call, stand_ins.drawn_shapes)
+        half_dtype = _half_dtype(model, call.main.device.type)
+        for module in model.modules():
+            if type(module) in settings.half_classes:
+                module.forward = partial(tracer.run_in_half, half_dtype, module.forward)
+        with ExitStack() as stack:
+            for device_type in device_types if settings.upcast else ():
+                stack.enter_context(torch.autocast(device_type, enabled=False))
+            stack.enter_context(_saved_for_backward(settings.saves_tensors))
+            stack.enter_context(tracer.attached())
+            output = stand_ins.run(inputs, tracer.operations)
+    output_edge = edge_of(_main_output(output))
+    return Trace(call, tracer.sightings, tracer.results, tracer.visits, stand_ins.weights, output_edge, stand_ins.names)
+
+
+class _Tracer:
+    """The hooks of one pass, and what they have noted."""
+
+    def __init__(self, model: nn.Module, call: Call, drawn_shapes: set[tuple[int, ...]]) -> None:
+        self._model = model
+        self.sightings: list[TracedTensor] = []
+        self.results: list[TracedTensor] = []
+        self.visits: list[Visit] = []
+        self.operations = Operations(self._note_result)
+        self._open_visits: list[Visit] = []
+        self._n_calls: Counter[str] = Counter()
+        self._clock = itertools.count()
+        self._last_hook: tuple[Visit, Side] = (Visit("", model, 0, -1, sys.maxsize), "input")
+        self._copies = WeakIdKeyDictionary()
+        self._in_half_branch = False
+        # A large weight that is transposed or rescaled on the way is no activation, and is not worth a copy.
+        matrices = {shape for shape in drawn_shapes if shape[0] != 1}
+        matrices |= {(*shape[:-2], shape[-1], shape[-2]) for shape in matrices}
+        grid = tuple(call.main.shape[:2])
+        token_layouts = (grid, grid[::-1], (call.main.shape[:2].numel(),))
+        self._weight_shapes = {shape for shape in matrices if shape[:-1] not in token_layouts}
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        """Keep a hook before and after every submodule for the length of the block."""
+        with ExitStack() as hooks:
+            for path, module in self._model.named_modules():
+                if path and not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, path), with_kwargs=True))
+                    hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
+            yield
+
+    def run_in_half(self, dtype: torch.dtype, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run a module under autocast, and return its output in float32.
+
+        A module with one input cannot mix sources, so its rounding is part of its own output and leaves the stream
+        exact. Its tensors are noted in float32. In any other they keep their dtype, which widens discovery's margins.
+        """
+        computed = [tensor for _, tensor in tensors([args, kwargs]) if tensor.requires_grad]
+        was_in_half_branch = self._in_half_branch
+        self._in_half_branch = len(set(map(id, computed))) == 1 and computed[0].ndim <= 3
         try:
-            return _trace(model, attempt, upcast, overrides or {})
-        except Exception:  # a fixed input size, or a half-only kernel; the last attempt shows any true fault
-            continue
-    with explain_forward_errors(model, attempts[-1][0]):
-        return _trace(model, *attempts[-1], overrides or {})
+            with torch.autocast(computed[0].device.type if computed else "cpu", dtype):
+                output = forward(*args, **kwargs)
+            if not self._in_half_branch:
+                return output
+            return tree_map_only(lambda value: getattr(value, "dtype", None) == dtype, at_least_float32, output)
+        finally:
+            self._in_half_branch = was_in_half_branch
 
+    def _enter(self, path: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        visit = Visit(path, module, self._n_calls[path], next(self._clock))
+        self._n_calls[path] += 1
+        self.visits.append(visit)
+        self._open_visits.append(visit)
+        self._note_side(visit, "input", arguments(args, kwargs))
 
-def _trace(model: nn.Module, call: Call, upcast: bool, overrides: Overrides) -> Trace:
-    def widen(tensor: Tensor) -> Tensor:
-        tensor = sharding.whole(tensor)
-        return tensor.float() if upcast and tensor.is_floating_point() and tensor.element_size() < 4 else tensor
+    def _leave(self, module: nn.Module, _args: tuple, output: Any) -> None:
+        if not self._open_visits or self._open_visits[-1].module is not module:
+            return  # a hook before ours has raised an error, so the visit never began
+        visit = self._open_visits.pop()
+        self._note_side(visit, "output", output)
+        visit.end = next(self._clock)
 
-    sightings: list[TracedTensor] = []
-    results: list[TracedTensor] = []
-    visits: list[Visit] = []
-    open_visits: list[Visit] = []
-    counts: Counter[str] = Counter()
-    clock = iter(range(2**62))
-    last_hook: tuple[Visit, Side] = (Visit("", model, 0, -1, 2**62), "input")
-
-    def note(visit: Visit, side: Side, value: Any) -> None:
-        floats = [(key, it) for key, it in tensors(value) if it.is_floating_point()]
-        for index, (key, tensor) in enumerate(floats):
-            if tensor.ndim in (2, 3) and tensor.numel():
-                copy = tensor.detach().clone()  # the model may write to it later
-                sighting = TracedTensor(visit, side, key, key if index else (), next(clock), edge_of(tensor), copy)
-                sightings.append(sighting)
+    def _note_side(self, visit: Visit, side: Side, value: Any) -> None:
+        self.operations.count = None
+        floats = [(way, tensor) for way, tensor in tensors(value) if tensor.is_floating_point()]
+        for index, (way, tensor) in enumerate(floats):
+            if tensor.ndim in (2, 3) and tensor.numel() and tensor.shape not in self._weight_shapes:
+                key = way if index else ()
+                sighting = TracedTensor(visit, side, way, key, next(self._clock), edge_of(tensor), self._copy(tensor))
+                self.sightings.append(sighting)
                 visit.sightings.append(sighting)
+        self._last_hook = (visit, side)
+        self.operations.count = 0
 
-    def note_operation(number: int, tensor: Tensor) -> None:
-        if tensor.grad_fn is not None and len(results) < MAX_OPERATIONS:
-            copy = tensor.detach().clone()
-            results.append(TracedTensor(*last_hook, (), (), next(clock), edge_of(tensor), copy, number))
+    def _note_result(self, number: int, tensor: Tensor) -> None:
+        if (
+            len(self.results) < MAX_OPERATIONS
+            and tensor.grad_fn is not None
+            and tensor.shape not in self._weight_shapes
+        ):
+            visit, side = self._last_hook
+            time, copy = next(self._clock), self._copy(tensor)
+            self.results.append(TracedTensor(visit, side, (), (), time, edge_of(tensor), copy, number))
 
-    def hook(visit: Visit, side: Side, value: Any) -> None:
-        nonlocal last_hook
-        operations.count = None
-        note(visit, side, value)
-        last_hook, operations.count = (visit, side), 0
-
-    def enter(path: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        visit = Visit(path, module, counts[path], next(clock))
-        counts[path] += 1
-        visits.append(visit)
-        open_visits.append(visit)
-        hook(visit, "input", arguments(args, kwargs))
-
-    def leave(_module: nn.Module, _args: tuple, output: Any) -> None:
-        visit = open_visits.pop()
-        hook(visit, "output", output)
-        visit.end = next(clock)
-
-    operations = Operations(note_operation)
-    with preserve_model_state(model), attributes_kept(model), _exact_products(call.main.device), ExitStack() as stack:
-        # If the caller is inside an activation checkpoint, what we save must not go into it.
-        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda it: it))
-        sharding.remove_hooks(model)
-        table = stand_ins.embedding_table(model)
-        names = {it: name for name, it in model.named_parameters() if it.is_floating_point()}
-        weights = {
-            name: overrides.get(name, partial(stand_ins.generic, name, is_embedding=it is table))(widen(it))
-            for it, name in names.items()
-        }
-        weights = {name: it.requires_grad_() for name, it in weights.items()}
-        buffers = {name: widen(it).clone() for name, it in model.named_buffers()}
-        for path, module in model.named_modules():
-            if path and not isinstance(module, torch.jit.ScriptModule):
-                stack.enter_context(module.register_forward_pre_hook(partial(enter, path), with_kwargs=True))
-                stack.enter_context(module.register_forward_hook(leave, always_call=True))
-        run = call.map(lambda it: widen(it).clone().requires_grad_(it.is_floating_point() and it is call.main))
-        with operations:
-            output = torch.func.functional_call(model, weights | buffers, run.args, dict(run.kwargs))
-    return Trace(call, sightings, results, visits, weights, edge_of(_main_output(output)), names)
+    def _copy(self, tensor: Tensor) -> Tensor:
+        """Return a copy, since the model may write to the tensor later. Until it does, one copy serves all hooks."""
+        values = tensor.detach()
+        if self._in_half_branch:
+            values = at_least_float32(values)
+        copy = self._copies.get(tensor)
+        if copy is None or copy.dtype != values.dtype or not torch.equal(copy, values):
+            copy = self._copies[tensor] = values.clone()
+        return copy
 
 
-def _main_output(output: Any) -> Tensor | None:
-    """The logits or the last state, in preference to a loss, which may reach into the model by other ways."""
-    parts = output if isinstance(output, Mapping | tuple | list | Tensor) else getattr(output, "__dict__", {})
-    return next((it for _, it in tensors(parts) if it.ndim and it.requires_grad), pick(parts, ()))
+def _half_dtype(model: nn.Module, device_type: str) -> torch.dtype:
+    """Return the half precision that the user's own pass has, from its autocast or its weights."""
+    if torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    has_float16 = any(parameter.dtype == torch.float16 for parameter in model.parameters())
+    return torch.float16 if has_float16 else torch.bfloat16
+
+
+def _saved_for_backward(keep: bool) -> saved_tensors_hooks:
+    """Drop or keep what autograd saves. Either way it stays out of any activation checkpoint that the caller is in."""
+
+    def refuse(_: None) -> NoReturn:
+        raise SavedTensorWanted
+
+    if keep:
+        return saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+    return saved_tensors_hooks(lambda _: None, refuse)
 
 
 @contextmanager
-def _exact_products(device: torch.device) -> Iterator[None]:
-    """No autocast and no TF32, which would round a float32 trace to half precision."""
-    matmul = torch.backends.cuda.matmul
-    before = matmul.fp32_precision
-    try:
-        if device.type == "cuda":
-            matmul.fp32_precision = "ieee"
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        if device.type == "cuda":
-            matmul.fp32_precision = before
+def _flex_attention_allowed() -> Iterator[None]:
+    """On a CPU, FlexAttention refuses inputs that need gradients, as it has no backward pass. A trace runs none."""
+    flex = sys.modules.get("torch.nn.attention.flex_attention")
+    with ExitStack() as stack:
+        if flex is not None:
+            stack.enter_context(patch.object(flex, "_validate_device", lambda *_: None))
+        yield
+
+
+def _main_output(output: Any) -> Tensor | None:
+    """Return the logits or the last state, in preference to a loss, which may reach into the model by other ways."""
+    parts = output if isinstance(output, Mapping | tuple | list | Tensor) else getattr(output, "__dict__", {})
+    for _, tensor in tensors(parts):
+        if tensor.ndim and tensor.requires_grad:
+            return tensor
+    return pick(parts, ())
