@@ -22,11 +22,13 @@ import attnres_lens as al
 from attnres_lens.hooks.recording import retrying_writer
 from attnres_lens.store import RunWriter
 
+pytestmark = pytest.mark.slow
+
 KILLS = int(os.environ.get("KILLS", "4"))
 
 
 def whole_records(path):
-    """How many records both readers see, each of which must be whole."""
+    """Return how many records both readers see, each of which must be whole."""
     counts = []
     for run in (al.open_run(path), xr.open_datatree(path)):
         count = run["depth"].sizes["step"]
@@ -132,7 +134,7 @@ def test_a_disk_that_stays_full_is_reported_at_the_end(tmp_path, disk):
         train(model, rec, [0])
         disk["room"] = 0
         train(model, rec, [1, 2])
-    assert any("2 records" in str(it.message) for it in caught)
+    assert any("2 records" in str(warning.message) for warning in caught)
     assert al.open_run(tmp_path / "run.zarr")["depth"]["step"].values.tolist() == [0]
 
 

@@ -23,7 +23,7 @@ def path(records, tmp_path):
 
 
 def contents(folder):
-    return {it: it.read_bytes() for it in folder.rglob("*") if it.is_file()}
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_a_saved_run_gives_back_its_records(records, path):
@@ -41,6 +41,7 @@ def test_a_saved_run_gives_back_its_records(records, path):
     assert set(run["depth"].coords) == {*records[0].coords, "step"}
 
 
+@pytest.mark.slow
 def test_plain_xarray_opens_it_without_a_warning_or_this_package(records, tmp_path):
     al.save_run(records, tmp_path / "run.zarr")
     code = (
@@ -53,6 +54,7 @@ def test_plain_xarray_opens_it_without_a_warning_or_this_package(records, tmp_pa
     assert float(done.stdout) == records[10]["alpha"].sel(reader="final", block="block.2")
 
 
+@pytest.mark.slow
 def test_opening_and_plotting_need_no_torch(path):
     code = "import sys, attnres_lens as al; al.plot.dilution(al.open_runs(sys.argv[1])); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code, path.parent], text=True) == "False\n"
@@ -72,6 +74,7 @@ def test_nothing_is_ever_overwritten(records, path, tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_records_of_two_models_are_refused_and_leave_no_run(records, tmp_path):
     with pytest.raises(al.InputError, match="step 1 differs"):
         al.save_run({0: records[0], 1: al.capture(gpt2(), tokens())}, tmp_path / "run.zarr")

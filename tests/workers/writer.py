@@ -9,7 +9,7 @@ from attnres_lens.store import RunWriter
 
 
 def stamped(record, step):
-    return record.map(lambda it: it * 0 + step if it.dtype.kind == "f" else it, keep_attrs=True)
+    return record.map(lambda values: values * 0 + step if values.dtype.kind == "f" else values, keep_attrs=True)
 
 
 if __name__ == "__main__":
