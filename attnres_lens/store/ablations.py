@@ -81,7 +81,7 @@ def _require_same_model(result: xr.Dataset, run: xr.DataTree, path: Path) -> Non
     if "residual" in ablated["config"]:
         is_same &= ablated["config"] == recorded["config"]
     if "depth" in run.children:
-        is_same &= result.attrs["blocks"] == run["depth"]["source_block"].values.tolist()
+        is_same &= result.attrs["blocks"] == run["depth"].coords["source_block"].values.tolist()
     if not is_same:
         raise InputError(f"This ablation is of another model than {path}.")
 

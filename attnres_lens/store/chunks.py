@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import google_crc32c
 import numpy as np
-from numcodecs import VLenUTF8, Zstd
+from numcodecs import VLenUTF8, Zstd  # type: ignore[import-untyped]
 
 ZSTD_LEVEL = 1
 CHECKSUM_BYTES = 4

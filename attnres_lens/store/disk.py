@@ -9,7 +9,6 @@ from zarr.buffer import default_buffer_prototype
 from zarr.storage import LocalStore, WrapperStore
 
 from attnres_lens.errors import StoreError
-from attnres_lens.files import write_synced as replace_file  # noqa: F401
 from attnres_lens.store.array import committed_arrays
 from attnres_lens.store.root import METADATA, Snapshot, last_commit, read_snapshot
 

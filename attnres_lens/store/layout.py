@@ -36,7 +36,8 @@ class RunLayout:
     @classmethod
     def of_tables(cls, *tables: Table) -> Self:
         """Return the layout of what these groups hold."""
-        lengths, labels, variables = {}, {}, {}
+        lengths: dict[str, Any] = {}
+        labels, variables = {}, {}
         for table in tables:
             for name, array in table.arrays.items():
                 sizes = zip(array.dims, array.shape, strict=True)

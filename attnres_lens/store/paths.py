@@ -32,12 +32,15 @@ def local_path(path: PathLike) -> Path:
 
 
 def lock(path: Path) -> FileLock:
-    """Become a run's only writer. The system frees the lock if the process dies."""
+    """Become a run's only writer. The system frees the lock if the process dies, where it has `flock`."""
     held = FileLock(path / LOCK_FILE, thread_local=False)
     try:
         held.acquire(blocking=False)
     except Timeout:
-        raise OccupiedError(f"Another writer is recording to {path}. Wait for it, or choose another path.") from None
+        raise OccupiedError(
+            f"Another writer is recording to {path}. Wait for it, or choose another path. On a file system without "
+            f"flock, a killed writer can leave {LOCK_FILE} behind; delete that file if nobody is writing."
+        ) from None
     return held
 
 

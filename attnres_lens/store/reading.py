@@ -45,7 +45,7 @@ def open_committed(path: Path) -> xr.DataTree:
         raise StoreError(f"{path} is damaged: {error}") from error
     for name, group in run.children.items():
         if "step" in group.coords:
-            _require_ascending(path, name, group["step"].values)
+            _require_ascending(path, name, group.coords["step"].values)
     run.attrs.pop(LEDGER, None)
     run.encoding["source"] = str(path)
     return run

@@ -157,7 +157,8 @@ class RunWriter:
 
     def commit(self) -> None:
         """Publish the attributes and all rows written so far."""
-        nodes, versions = {}, {}
+        nodes: dict[str, Any] = {}
+        versions: dict[str, Any] = {}
         for table in self._tables.values():
             nodes |= table.nodes()
             versions |= {array.node: array.versions.changes for array in table.arrays.values()}
@@ -240,8 +241,9 @@ class RunWriter:
     def _publish(self, attrs: Mapping[str, Any], nodes: Mapping[str, Any], versions: Mapping[str, Any]) -> None:
         note_writing_thread(self.path)
         self._require_own_run()
-        ledger = {"commit": uuid.uuid4().hex, "run_tag": self._snapshot.run_tag, "era": self._era, "versions": versions}
-        identity = (attrs["id"], ledger["commit"])
+        commit_id = uuid.uuid4().hex
+        ledger = {"commit": commit_id, "run_tag": self._snapshot.run_tag, "era": self._era, "versions": versions}
+        identity = (attrs["id"], commit_id)
         self._own_commits.append(identity)  # a commit can succeed and still report an error
         root.commit(self.path, {**attrs, root.LEDGER: ledger}, nodes)
         self._own_commits = [identity]

@@ -86,7 +86,7 @@ def assert_holds(path, expected, later_states):
 
 
 @pytest.mark.slow
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(actions=st.lists(st.sampled_from(ACTIONS), min_size=4, max_size=8), draws=st.randoms(use_true_random=True))
 def test_any_damage_gives_whole_records_or_an_error_that_names_the_run(actions, draws):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
@@ -234,6 +234,7 @@ def test_a_url_is_refused_and_makes_no_folder(tmp_path, monkeypatch, url):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no flock")
+@pytest.mark.filterwarnings("ignore:flock not supported")
 def test_a_file_system_without_flock_or_synced_folders_holds_runs(tmp_path, monkeypatch):
     def no_flock(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")

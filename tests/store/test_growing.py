@@ -42,6 +42,7 @@ def test_variables_come_and_go(tmp_path, open_run):
     assert depth["mixing"][:, 0].values.tolist() == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_a_released_run_gains_a_variable(tmp_path):
     path = shutil.copytree(RELEASED_RUN, tmp_path / "run.zarr")
     old = al.open_run(RELEASED_RUN).load()
