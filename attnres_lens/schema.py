@@ -44,9 +44,16 @@ class Status(IntEnum):
 
 @dataclass(frozen=True)
 class Definition:
+    """A variable's dimensions, its name for people, and what it means."""
+
     dims: tuple[str, ...]
     long_name: str
     text: str
+
+    @property
+    def attrs(self) -> dict[str, str]:
+        """The attributes that the variable carries."""
+        return {"long_name": self.long_name, "definition": self.text}
 
 
 def _define(dims: str, long_name: str, text: str) -> Definition:
@@ -120,6 +127,18 @@ VARIABLES: dict[str, Definition] = {
         "norm of the training gradient",
         "As param_grad_norm, but from .grad after the step's last backward pass, so always of the training batch.",
     ),
+    "head_grad_norm": _define(
+        "", "norm of the head's gradient", "As param_grad_norm, of the output layer. A tied head's is the embedding's."
+    ),
+    "model_grad_norm": _define(
+        "", "norm of the whole gradient", "L2 norm over all trainable parameters, each counted once; before clipping."
+    ),
+    "train_head_grad_norm": _define(
+        "", "norm of the head's training gradient", "As head_grad_norm, but always of the training batch."
+    ),
+    "train_model_grad_norm": _define(
+        "", "norm of the whole training gradient", "As model_grad_norm, but always of the training batch."
+    ),
     "query": _define("reader channel", "effective query", "The pseudo-query times its key norm's gain."),
     "query_grad_norm": _define("reader", "norm of the query's gradient", "L2 norm of ∂loss/∂(effective query)."),
     "loss": _define("", "loss", "The loss of these gradients, where known."),
@@ -128,6 +147,9 @@ VARIABLES: dict[str, Definition] = {
     "tokens_seen": _define("", "tokens seen", "Tokens trained on before this step, where known."),
     "overflow": _define("", "loss-scale overflow", "Whether the scaled gradients overflowed at this step."),
     "fingerprint": _define("", "fingerprint of the weights", "Equal for equal weights. Not taken by the recorder."),
+    "sample_fingerprint": _define(
+        "", "fingerprint of a sample of the weights", "Of one value of each parameter. Equal for equal weights."
+    ),
     "token_mixing": _define("token reader source", "mixing coefficient", "One token's M."),
     "token_mixing_error": _define(
         "token reader source", "standard error of mixing", "Standard error of one token's coefficient."
@@ -189,22 +211,27 @@ COORDINATES: dict[str, Definition] = {
 
 
 def listed(names: Iterable[Any]) -> str:
-    """Names for a message, cut short if there are many."""
-    labels = [str(it) for it in names]
+    """Join names for a message, cut short if there are many."""
+    labels = [str(name) for name in names]
     return ", ".join(labels if len(labels) <= 12 else [*labels[:9], f"… {labels[-1]} ({len(labels)} in all)"])
 
 
-def make_record(values: Mapping[str, Any], coords: Mapping[str, Any], attrs: Mapping[str, Any]) -> xr.Dataset:
-    """Give plain arrays their dimensions and definitions."""
+def make_record(
+    values: Mapping[str, Any],
+    coords: Mapping[str, Any],
+    attrs: Mapping[str, Any],
+    variables: Mapping[str, Definition] = VARIABLES,
+) -> xr.Dataset:
+    """Give plain arrays their dimensions and definitions. `variables` may add those of a user's statistics."""
 
     def label(arrays: Mapping[str, Any], definitions: Mapping[str, Definition]) -> dict[str, xr.Variable]:
         return {
-            name: xr.Variable(it.dims, np.asarray(arrays[name]), {"long_name": it.long_name, "definition": it.text})
-            for name, it in definitions.items()
+            name: xr.Variable(definition.dims, np.asarray(arrays[name]), definition.attrs)
+            for name, definition in definitions.items()
             if name in arrays
         }
 
-    record = xr.Dataset(label(values, VARIABLES), label(coords, COORDINATES), dict(attrs))
+    record = xr.Dataset(label(values, variables), label(coords, COORDINATES), dict(attrs))
     record["status"].attrs |= {
         "flag_values": [status.value for status in Status],
         "flag_meanings": " ".join(status.name.lower() for status in Status),

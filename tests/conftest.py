@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from attnres_lens.hooks.core.model_state import compile_in_use
+from attnres_lens.hooks.core.compiling import compile_in_use
 
 settings.register_profile("seeded", derandomize=True, max_examples=15, deadline=None, database=None)
 settings.load_profile("seeded")

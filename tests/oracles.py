@@ -16,6 +16,7 @@ BY_HAND = al.Wiring(reads=["layers.*.*.norm", "final.norm"], writes=["layers.*.*
 #: What depends only on the weights and the tokens.
 MEASURED = ("mixing", "alpha", "contribution", "input_rms", "output_rms", "block_rms", "output_grad_rms")
 MEASURED += ("param_grad_norm", "query", "query_grad_norm", "n_tokens", "n_solved")
+MEASURED += ("head_grad_norm", "model_grad_norm")
 
 
 def ours(residual="block", seed=0, **config):
@@ -50,6 +51,14 @@ def gpt2(dropout=0.0, **config):
     sizes = {"vocab_size": 256, "n_embd": 48, "n_layer": 2, "n_head": 2, "n_positions": 64}
     ids = {"bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes | drops | ids | config))
+
+
+def llama(**config):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 256, "hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 2}
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**sizes | {"num_attention_heads": 2, "use_cache": False} | config)
+    )
 
 
 def tokens(batch=2, length=5, seed=0, vocab=256):
@@ -104,6 +113,12 @@ def sublayer_grad_norms(model):
         groups = [[model.embed], *([it.fn] for layer in model.layers for it in (layer.attn, layer.mlp))]
     grads = [[it.grad.double().flatten() for module in group for it in module.parameters()] for group in groups]
     return np.array([float(torch.cat(group).norm()) for group in grads])
+
+
+def grad_norm(module):
+    """From `.grad`, in float64."""
+    grads = [weight.grad.double().flatten() for weight in module.parameters() if weight.grad is not None]
+    return float(torch.cat(grads).norm())
 
 
 def assert_same_record(actual, expected, names=MEASURED, rtol=1e-4, atol=1e-6):

@@ -1,23 +1,29 @@
-"""One look at a model."""
+"""One look at a model: `capture` and `find_wiring`."""
 
+import warnings
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor, nn
 
+from attnres_lens.errors import InputError, LensWarning
 from attnres_lens.hooks.core import parameters
-from attnres_lens.hooks.core.calls import unwrap
+from attnres_lens.hooks.core.calls import Call, unwrap
 from attnres_lens.hooks.core.inputs import Inputs, find_tokenizer, prepare
 from attnres_lens.hooks.core.wiring import Wiring
 from attnres_lens.hooks.discovery.resolution import declared, resolve
+from attnres_lens.hooks.discovery.wiring_cache import remembered_wiring
 from attnres_lens.hooks.measure import provenance
-from attnres_lens.hooks.measure.meter import Options
+from attnres_lens.hooks.measure.complaints import complaints
+from attnres_lens.hooks.measure.labelling import label
+from attnres_lens.hooks.measure.options import MeasureOptions
 from attnres_lens.hooks.measure.probing import probe
-from attnres_lens.hooks.measure.summary import summarise, warn_of
-from attnres_lens.hooks.measure.transfer import to_host
+from attnres_lens.hooks.measure.statistics import OwnStatistics, StatisticTable
+from attnres_lens.hooks.measure.transfer import value_to_host
 
 
 @torch.inference_mode(False)
@@ -32,12 +38,18 @@ def capture(
     seed: int = 0,
     loss: Callable[[Any, Any], Tensor] | None = None,
     wiring: Wiring | None = None,
+    statistics: OwnStatistics | None = None,
+    stack: str | None = None,
 ) -> xr.Dataset:
     """Measure a model on one input, in eval mode, on its own device and in its own dtype.
 
     The model's weights, `.grad`, modes, buffers and hooks, and the random state, are left as they were.
 
+        record = al.capture(model, "The quick brown fox.", statistics={"l1": lambda v: v.abs().mean(-1)})
+        record["output_l1"].sel(stat="median")
+
     Args:
+        model: Any `nn.Module`.
         inputs: Text or a list of texts, token ids, a tensor, or a mapping of the model's keyword arguments.
         per_token: Also keep each sampled token's mixing matrix, with its id, text and position.
         tokenizer: Anything with `encode` and `decode`; by default the model's own.
@@ -47,24 +59,67 @@ def capture(
         loss: `loss(output, inputs)`, with `inputs` as tensors on the model's device. By default the mean next-token
             loss, or the model's own if `inputs` has `labels`.
         wiring: The readers and sources; by default they are found by measurement.
+        statistics: Functions from `[token, d]` to `[token]`, by name. Each adds the variables `input_NAME`,
+            `output_NAME` and `output_grad_NAME`.
+        stack: Of an encoder-decoder, the "encoder" or the "decoder", which is the default.
     """
     model = unwrap(model)
     tokenizer = find_tokenizer(model, inputs) if tokenizer is None else tokenizer
-    options = Options(per_token=per_token, tokenizer=tokenizer, grads=grads, tokens=tokens, seed=seed, loss=loss)
+    options = MeasureOptions(
+        per_token=per_token,
+        tokenizer=tokenizer,
+        grads=grads,
+        tokens=tokens,
+        seed=seed,
+        loss=loss,
+        statistics=StatisticTable(statistics),
+    )
     wiring = declared(model, wiring)
     batch = prepare(model, inputs, tokenizer)
-    reading = probe(model, batch, resolve(model, batch.call, wiring), options)
-    reading = replace(reading, arrays=to_host(reading.arrays | {"fingerprint": parameters.fingerprint(model)})())
-    record = summarise(
-        reading, options, provenance.describe(model, options, provenance.describe_data(batch.call, inputs))
-    )
-    warn_of(record, reading.width)
+    wiring = _resolved(model, batch.call, wiring, stack)
+    measured = value_to_host(probe(model, [batch], wiring, options))()
+    for failure in measured.measurement.failed_statistics.values():
+        raise InputError(failure)
+
+    fingerprints = {
+        "fingerprint": np.array(parameters.fingerprint(model), object),
+        "sample_fingerprint": np.array(parameters.sample_fingerprint(model), object),
+    }
+    attrs = provenance.describe(model, options, provenance.describe_data(batch.call, inputs))
+    record = label(measured, options, fingerprints, attrs)
+    for complaint in complaints(record, measured.measurement, options).values():
+        warnings.warn(complaint, LensWarning, stacklevel=3)
     return record
 
 
 @torch.inference_mode(False)
-def find_wiring(model: nn.Module, inputs: Inputs, *, tokenizer: Any = None, wiring: Wiring | None = None) -> Wiring:
-    """The full table of readers and sources that `capture` would use. It prints as code that can be pasted back."""
+def find_wiring(
+    model: nn.Module,
+    inputs: Inputs,
+    *,
+    tokenizer: Any = None,
+    wiring: Wiring | None = None,
+    stack: str | None = None,
+) -> Wiring:
+    """Return the full table of readers and sources that `capture` would use. It prints as code that can be pasted back.
+
+    Args:
+        model: Any `nn.Module`.
+        inputs: Any input that the model takes, as in `capture`.
+        tokenizer: For text; by default the model's own.
+        wiring: Patterns to be filled in; by default everything is found by measurement.
+        stack: Of an encoder-decoder, the "encoder" or the "decoder", which is the default.
+    """
     model = unwrap(model)
     wiring = declared(model, wiring)
-    return resolve(model, prepare(model, inputs, tokenizer).call, wiring)
+    return _resolved(model, prepare(model, inputs, tokenizer).call, wiring, stack)
+
+
+def _resolved(model: nn.Module, call: Call, wiring: Wiring | None, stack: str | None) -> Wiring:
+    """Return the full wiring. One that was found by measurement is kept for later calls of the same form."""
+    find = partial(resolve, model, call, wiring, stack)
+    if wiring is not None:
+        return find()
+    # A single row does not show how several are laid out.
+    form = str(stack), len(call.args), tuple(sorted(call.kwargs)), call.main.dtype, call.main.ndim, call.batch > 1
+    return remembered_wiring(model, form, find)

@@ -8,7 +8,7 @@ from oracles import assert_same_record, assert_same_weights, gpt2, next_token_lo
 
 import attnres_lens as al
 
-pytestmark = pytest.mark.filterwarnings("ignore", "error::attnres_lens.LensWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore", "error::attnres_lens.LensWarning"), pytest.mark.slow]
 
 BATCH, PROBE = tokens(4, 8), tokens(2, 6, seed=7)
 
@@ -40,9 +40,11 @@ def test_the_trainer_is_recorded_before_it_clips(tmp_path, probe):
     assert_same_weights(trainer.model, fit_with_trainer(tmp_path / "b", []).model)
     run = al.open_run(tmp_path / "run.zarr")
     depth = run["depth"].to_dataset()
-    assert depth["step"].values.tolist() == [0, 2] and run.attrs["state"] == "finished"
+    assert depth["step"].values.tolist() == [0, 2, 4] and run.attrs["state"] == "finished"
     saved = al.load_model(tmp_path / "a" / "checkpoint-2")
     assert_same_record(depth.sel(step=2), al.capture(saved, BATCH if probe is None else probe))
+    assert_same_record(depth.sel(step=4), al.capture(trainer.model, BATCH if probe is None else probe))
+    assert depth["tokens_seen"].values.tolist() == [0, 64, 128]
     unclipped = al.capture(saved, BATCH)["param_grad_norm"]
     assert unclipped.max() > 1
     np.testing.assert_allclose(depth["train_grad_norm"].sel(step=2), unclipped, rtol=1e-4)
@@ -53,7 +55,7 @@ def test_an_evaluation_is_logged_at_the_step_of_its_weights(tmp_path):
     callback = al.TrainerCallback(tmp_path / "run.zarr", every=2, probe=BATCH)
     fit_with_trainer(tmp_path, [callback], eval_strategy="steps", eval_steps=2, eval_on_start=True)
     run = al.open_run(tmp_path / "run.zarr")
-    np.testing.assert_allclose(run["scalars"]["eval_loss"].sel(step=[0, 2]), run["depth"]["loss"], rtol=1e-6)
+    np.testing.assert_allclose(run["scalars"]["eval_loss"].sel(step=[0, 2, 4]), run["depth"]["loss"], rtol=1e-6)
 
 
 def test_a_new_callback_takes_over_from_a_trainer_that_crashed(tmp_path):
@@ -65,7 +67,7 @@ def test_a_new_callback_takes_over_from_a_trainer_that_crashed(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         fit_with_trainer(tmp_path, [al.TrainerCallback(tmp_path / "run.zarr", every=1), Crash()])
     fit_with_trainer(tmp_path, [al.TrainerCallback(tmp_path / "run.zarr", every=1)], resume=tmp_path / "checkpoint-2")
-    assert al.open_run(tmp_path / "run.zarr")["depth"]["step"].values.tolist() == [0, 1, 2, 3]
+    assert al.open_run(tmp_path / "run.zarr")["depth"]["step"].values.tolist() == [0, 1, 2, 3, 4]
     assert torch._dynamo.eval_frame._stance.stance == "default"
 
 
@@ -73,7 +75,7 @@ def test_the_run_resumes_when_the_trainer_does(tmp_path):
     fit_with_trainer(tmp_path, [al.TrainerCallback(tmp_path / "run.zarr", every=1)])
     fit_with_trainer(tmp_path, [al.TrainerCallback(tmp_path / "run.zarr", every=1)], 5, tmp_path / "checkpoint-2")
     run = al.open_run(tmp_path / "run.zarr")
-    assert run["depth"]["step"].values.tolist() == [0, 1, 2, 3, 4] and run.attrs["rewinds"] == 1
+    assert run["depth"]["step"].values.tolist() == [0, 1, 2, 3, 4, 5] and run.attrs["rewinds"] == 1
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
@@ -105,10 +107,45 @@ def test_lightning_is_recorded_across_micro_batches(tmp_path, precision):
 
     assert_same_weights(fit([al.LightningCallback(tmp_path / "run.zarr", every=2)]), fit([]))
     run, expected = al.open_run(tmp_path / "run.zarr"), al.capture(ours(), BATCH)
-    assert run["depth"]["step"].values.tolist() == [0, 2]
+    assert run["depth"]["step"].values.tolist() == [0, 2, 3]
     rtol, atol = (1e-4, 1e-6) if precision == "32-true" else (0.1, 0.01)
     assert_same_record(run["depth"].to_dataset().sel(step=0), expected, rtol=rtol, atol=atol)
     assert float(run["scalars"]["loss"][0]) == pytest.approx(float(expected["loss"]), rel=rtol)
+
+
+def test_lightning_counts_a_round_of_two_optimizers_as_one_step_also_after_a_resume(tmp_path):
+    import lightning
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.automatic_optimization = ours(), False
+
+        def training_step(self, batch):
+            loss = next_token_loss(self.net, batch)
+            self.manual_backward(loss)
+            for optimizer in self.optimizers():
+                optimizer.step()
+                optimizer.zero_grad()
+            return loss.detach()
+
+        def configure_optimizers(self):
+            weights = list(self.parameters())
+            return torch.optim.SGD(weights[:3], lr=0.1), torch.optim.SGD(weights[3:], lr=0.1)
+
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    for epochs, checkpoint in ((1, None), (2, tmp_path / "saved.ckpt")):
+        callback = al.LightningCallback(tmp_path / "run.zarr", every=1)
+        trainer = lightning.Trainer(max_epochs=epochs, callbacks=[callback], accelerator="cpu", **quiet)
+        trainer.fit(task := Task(), torch.utils.data.DataLoader(BATCH, batch_size=2), ckpt_path=checkpoint)
+        trainer.save_checkpoint(tmp_path / "saved.ckpt")
+    run = al.open_run(tmp_path / "run.zarr")
+    assert run["depth"]["step"].values.tolist() == [0, 1, 2, 3, 4]
+    assert run["depth"]["tokens_seen"].values.tolist() == [0, 16, 32, 48, 64]
+    assert run["scalars"]["step"].values.tolist() == [0, 1, 2, 3]
+    final = run["depth"].to_dataset().sel(step=4)
+    assert_same_record(final, al.capture(task.net, BATCH[2:]), ["alpha", "output_rms"])
+    assert final["param_grad_norm"].isnull().all()  # the task's loss is not known, and no other stands in for it
 
 
 def test_headline_scalars_reach_tensorboard(tmp_path):

@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnres_lens as al
 from attnres_lens.hooks.measure import transfer
-from attnres_lens.hooks.recording import recorder
+from attnres_lens.hooks.recording.jobs import Jobs
+from attnres_lens.hooks.recording.step_report import StepReport
 
 
 class Transfers(TorchDispatchMode):
@@ -40,10 +41,10 @@ def test_a_record_is_one_transfer_and_no_hook_reads_a_value(tmp_path, monkeypatc
         torch, "autocast", lambda *_, **__: torch.no_grad() if not torch.is_grad_enabled() else torch.enable_grad()
     )
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: False)
-    parts, leave = [], recorder.Part.leave_device
-    monkeypatch.setattr(recorder.Part, "leave_device", lambda part: parts.append(part) or leave(part))
+    parts, leave = [], StepReport.leave_device
+    monkeypatch.setattr(StepReport, "leave_device", lambda part: parts.append(part) or leave(part))
     # The background thread would wait for values that fake tensors do not have.
-    monkeypatch.setattr(recorder.Jobs, "submit", lambda *_: None)
+    monkeypatch.setattr(Jobs, "submit", lambda *_, **__: None)
     with al.Recorder(model, tmp_path / "run.zarr", every=1, wiring=wiring, probe=tokens() if probe else None) as rec:
         with rec.step(0):  # the first record checks its input, once
             next_token_loss(model, tokens()).backward()
@@ -51,7 +52,8 @@ def test_a_record_is_one_transfer_and_no_hook_reads_a_value(tmp_path, monkeypatc
             model.zero_grad()
             model._apply(lambda it: fake.from_tensor(it.detach()).to("meta"))
             if probe:
-                rec._batch = replace(rec._batch, call=rec._batch.call.map(lambda it: it.to("meta")))
+                batch = rec._model.probe_batch
+                rec._model.probe_batch = replace(batch, call=batch.call.map(lambda tensor: tensor.to("meta")))
             ids = tokens().to("meta")
             with Transfers() as transfers:
                 with rec.step(1):
@@ -62,7 +64,8 @@ def test_a_record_is_one_transfer_and_no_hook_reads_a_value(tmp_path, monkeypatc
                 rec.log(1, loss=loss)
                 assert transfers.non_blocking == [True]
             part = parts[-1]
-            assert part.fault is None and part.reading.arrays["sample/coefficient"].shape[1:] == (7, 7)
+            assert part.fault is None and part.measured.measurement.sample.solution.fit.coefficient.shape[1:] == (7, 7)
+            rec.__exit__(InterruptedError, None, None)  # a finished run would read the final weights
 
 
 def test_tensors_of_all_types_survive_being_packed_into_one_transfer():

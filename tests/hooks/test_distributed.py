@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 from loops import torchrun
 from oracles import MEASURED, assert_same_record, assert_same_weights
-from workers.ranks import MODELS, PROBE, train
+from workers.ranks import CASES, MODELS, PROBE, train
 
 import attnres_lens as al
 from attnres_lens.cli import main
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -24,13 +26,22 @@ def results(folder, rank):
     return json.loads((folder / f"rank{rank}.json").read_text())
 
 
-@pytest.mark.parametrize("case", ["live", "probe", "thread"])
+@pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("how", ["ddp", "fsdp"])
 @pytest.mark.parametrize("name", MODELS)
 def test_two_ranks_give_the_record_of_one_process(folder, tmp_path, name, how, case):
     train(name, None, tmp_path / "alone.zarr", probe=PROBE if case == "probe" else None)
     alone, together = al.open_run(tmp_path / "alone.zarr"), al.open_run(folder / f"{name}-{how}-{case}.zarr")
-    names = [*MEASURED, "train_grad_norm", "tokens_seen", "step"]
+    names = [
+        *MEASURED,
+        "train_grad_norm",
+        "train_model_grad_norm",
+        "input_l1",
+        "output_l1",
+        "output_grad_l1",
+        "tokens_seen",
+        "step",
+    ]
     assert_same_record(together["depth"].to_dataset(), alone["depth"].to_dataset(), names)
     assert_same_record(together["tokens"].to_dataset(), alone["tokens"].to_dataset(), ["token_id", "token_sequence"])
     assert all(results(folder, rank)[f"{name}-{how}-{it}"] for rank in (0, 1) for it in (case, "no-grads"))

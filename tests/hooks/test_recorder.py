@@ -14,14 +14,9 @@ from oracles import assert_same_record, assert_same_weights, gpt2, hooks_on, las
 from zoo.ports import VOCAB, make_port
 
 import attnres_lens as al
-from attnres_lens.hooks.measure.passes import Pass
+from attnres_lens.hooks.measure.forward_pass import ForwardPass
 from attnres_lens.hooks.recording import record_builder
 from attnres_lens.store.table import Table
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "run.zarr"
 
 
 @pytest.mark.parametrize("background", [False, True])
@@ -105,7 +100,7 @@ def test_scalars_of_any_name_at_any_pace(path):
         rec.flush()
         rec.log(2, loss=1)
         with pytest.warns(al.LensWarning, match=r"left out \(step 2: {'loss': 1.0}"):
-            rec.flush()
+            rec.close()
     scalars = al.open_run(path)["scalars"].to_dataset()
     np.testing.assert_equal(
         {name: it.values.tolist() for name, it in scalars.variables.items()},
@@ -147,8 +142,8 @@ def test_a_step_without_backward_says_so(path):
 
 
 def test_a_failed_measurement_is_marked_missing_and_training_goes_on(path, monkeypatch):
-    model, summarise, calls = ours(), record_builder.summarise, iter(range(9))
-    monkeypatch.setattr(record_builder, "summarise", lambda *args: 1 / 0 if next(calls) == 1 else summarise(*args))
+    model, label, calls = ours(), record_builder.label, iter(range(9))
+    monkeypatch.setattr(record_builder, "label", lambda *args: 1 / 0 if next(calls) == 1 else label(*args))
     with pytest.warns(al.LensWarning, match="Step 1 is not recorded"), al.Recorder(model, path, every=1) as rec:
         train(model, rec)
     run = al.open_run(path)
@@ -252,7 +247,7 @@ def test_a_step_whose_backward_pass_went_wrong_is_missing_and_not_wrong(path, mo
     model = ours()
     with pytest.warns(al.LensWarning, match="Step 0 is not recorded"), al.Recorder(model, path) as rec, rec.step(0):
         if where == "our hook":
-            monkeypatch.setattr(Pass, "_keep_gradient", fail)
+            monkeypatch.setattr(ForwardPass, "_keep_gradient", fail)
         else:
             with model.embed.weight.register_hook(fail), pytest.raises(torch.OutOfMemoryError):
                 next_token_loss(model, tokens()).backward()
@@ -276,8 +271,8 @@ def test_a_second_writer_is_refused(path, resume):
 
 
 def test_a_slow_background_write_does_not_hold_up_the_loop_and_is_drained(path, monkeypatch):
-    model, gate, summarise, seen = ours(), threading.Event(), record_builder.summarise, []
-    monkeypatch.setattr(record_builder, "summarise", lambda *args: gate.wait(30) and summarise(*args))
+    model, gate, label, seen = ours(), threading.Event(), record_builder.label, []
+    monkeypatch.setattr(record_builder, "label", lambda *args: gate.wait(30) and label(*args))
     on_record = lambda step, _: seen.append((step, threading.current_thread()))  # noqa: E731
     with al.Recorder(model, path, every=1, background=True, on_record=on_record) as rec:
         train(model, rec, range(3))

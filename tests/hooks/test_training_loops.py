@@ -12,7 +12,6 @@ from oracles import (
     assert_same_record,
     assert_same_weights,
     gpt2,
-    hooks_on,
     last_record,
     next_token_loss,
     ours,
@@ -28,25 +27,6 @@ import attnres_lens as al
 BATCH, PROBE = tokens(4, 8), tokens(2, 6, seed=7)
 live_and_probe = pytest.mark.parametrize("probe", [None, PROBE], ids=["live", "probe"])
 both_models = pytest.mark.parametrize("make", [ours, gpt2])
-
-
-@pytest.fixture
-def record(tmp_path):
-    """Run `body(model)` as one recorded step, and check its gradients against an unhooked twin's."""
-    paths = (tmp_path / f"{n}.zarr" for n in range(99))
-
-    def run(make, body, **options):
-        twin = make()
-        body(twin)
-        model, path = make(), next(paths)
-        with al.Recorder(model, path, **options) as rec, rec.step(0):
-            body(model)
-        for ours_, theirs in zip(model.parameters(), twin.parameters(), strict=True):
-            torch.testing.assert_close(ours_.grad, theirs.grad, rtol=0, atol=0, equal_nan=True)
-        assert len(hooks_on(model)) == len(hooks_on(twin))
-        return last_record(path), twin
-
-    return run
 
 
 def plain(model):

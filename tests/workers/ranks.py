@@ -12,11 +12,12 @@ from oracles import gpt2, next_token_loss, ours, tokens
 from torch.distributed.fsdp import fully_shard
 
 import attnres_lens as al
-from attnres_lens.hooks.measure.meter import Meter
+from attnres_lens.hooks.recording.step_watcher import StepWatcher
 from attnres_lens.store import root
 
 MODELS = {"ours": ours, "gpt2": gpt2}
 PROBE = tokens(2, 6, seed=7)
+CASES = {"live": {}, "probe": {"probe": PROBE}, "thread": {"background": True}, "replay": {"replay": True}}
 
 
 def wrap(model, how):
@@ -33,7 +34,8 @@ def train(name, how, path, **options):
     """Three steps on eight sequences, as two micro-batches per process, of which only the last is synced."""
     model = wrap(MODELS[name](), how)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    with al.Recorder(model, path, every=1, tokens=20, per_token=True, **options) if path else nullcontext() as rec:
+    options |= {"tokens": 20, "per_token": True, "statistics": {"l1": lambda v: v.abs().mean(-1)}}
+    with al.Recorder(model, path, every=1, **options) if path else nullcontext() as rec:
         for step in range(3):
             batch = tokens(8, 6, seed=step)
             parts = (batch.chunk(2)[dist.get_rank()] if how else batch).chunk(2)
@@ -56,7 +58,7 @@ def main(folder):
     for name in MODELS:
         for how in ("ddp", "fsdp"):
             expected = train(name, how, None)
-            for case, options in {"live": {}, "probe": {"probe": PROBE}, "thread": {"background": True}}.items():
+            for case, options in CASES.items():
                 weights = train(name, how, folder / f"{name}-{how}-{case}.zarr", **options)
                 results[f"{name}-{how}-{case}"] = torch.equal(weights, expected)
             results[f"{name}-{how}-no-grads"] = torch.equal(
@@ -80,10 +82,10 @@ def main(folder):
 
     expected = train("ours", "ddp", None)
     with warnings.catch_warnings(record=True) as caught:
-        commit, read = root.commit, Meter.read
+        commit, read = root.commit, StepWatcher.report
         root.commit = failing(commit, range(2, 99))
         results["writer fails"] = torch.equal(train("ours", "ddp", folder / "writer-fails.zarr"), expected)
-        root.commit, Meter.read = commit, failing(read, [1] if dist.get_rank() else [])
+        root.commit, StepWatcher.report = commit, failing(read, [1] if dist.get_rank() else [])
         results["rank fails"] = torch.equal(train("ours", "ddp", folder / "rank-fails.zarr"), expected)
     results["warnings"] = [str(it.message) for it in caught if it.category is al.LensWarning]
     (folder / f"rank{dist.get_rank()}.json").write_text(json.dumps(results))

@@ -1,47 +1,76 @@
-"""A model with no config states no context or vocabulary. It shows them by failing, which becomes an `InputError`."""
+"""Telling the user when a forward pass failed because the input does not fit the model."""
 
-import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from attnres_lens.errors import InputError
+from attnres_lens.hooks.core import sharding
 from attnres_lens.hooks.core.calls import Call
+from attnres_lens.hooks.core.model_state import attributes_kept, preserve_model_state
 
-_OURS, _TORCH = Path(__file__).parent.parent, Path(torch.__file__).parent
+_HOOKS_FOLDER, _TORCH_FOLDER = Path(__file__).parent.parent, Path(torch.__file__).parent
+
+#: A model that runs on both of these lengths has no rule about lengths but an upper limit.
+SHORT_LENGTHS = (2, 3)
 
 
 @contextmanager
 def explain_forward_errors(model: nn.Module, call: Call) -> Iterator[None]:
-    """Around a forward pass. The model's own error stays as the cause."""
+    """Turn a failure that the input's length or ids caused into an `InputError`, with the model's own as its cause.
+
+    A model with no configuration states neither its context nor its vocabulary, and shows them only by failing.
+    """
     try:
         yield
+    except torch.OutOfMemoryError:
+        raise
     except (IndexError, AssertionError, RuntimeError) as error:
-        if call.ids is None or (message := _explanation(model, error, call.ids.shape[1])) is None:
+        if call.ids is None:
+            raise
+        length = call.ids.shape[1]
+        message = _bad_lookup(model, error, length) or _too_long(model, call, error, length)
+        if message is None:
             raise
         raise InputError(message) from error
 
 
-def _explanation(model: nn.Module, error: Exception, length: int) -> str | None:
-    frames = list(traceback.walk_tb(error.__traceback__))
+def _bad_lookup(model: nn.Module, error: Exception, length: int) -> str | None:
     names = {id(module): name for name, module in model.named_modules()}
-    for frame, _ in frames:
+    for frame, _ in traceback.walk_tb(error.__traceback__):
         table, ids = frame.f_locals.get("self"), frame.f_locals.get("input")
-        if isinstance(error, IndexError) and isinstance(table, nn.Embedding) and isinstance(ids, torch.Tensor):
+        if isinstance(error, IndexError) and isinstance(table, nn.Embedding) and isinstance(ids, Tensor):
             return (
                 f"The model looks up row {int(ids.max())} of {names.get(id(table), 'an embedding')}, which has "
                 f"{table.num_embeddings}. The input ({length} tokens) is longer than the model's context, "
                 "or has an id outside its vocabulary."
             )
-    places = [(Path(frame.f_code.co_filename), line) for frame, line in frames]
-    file, line = next(it for it in reversed(places) if not it[0].is_relative_to(_TORCH))
-    # Masks and rotary tables that are cut to the input's length fail on their shape.
-    is_about_size = not isinstance(error, RuntimeError) or re.search(r"\b(size|shape)\b", str(error))
-    if file.is_relative_to(_OURS) or not is_about_size:
+    return None
+
+
+def _too_long(model: nn.Module, call: Call, error: Exception, length: int) -> str | None:
+    places = [(Path(frame.f_code.co_filename), line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    file, line = next(place for place in reversed(places) if not place[0].is_relative_to(_TORCH_FOLDER))
+    if file.is_relative_to(_HOOKS_FOLDER) or length <= max(SHORT_LENGTHS) or sharding.is_sharded(model):
+        return None
+    if not all(_runs_on(model, call, length, short) for short in SHORT_LENGTHS):
         return None
     said = " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")
-    return f"The model fails on {length} tokens, at {file.name}:{line} ({said}). Is that more than its context?"
+    return (
+        f"The model fails on {length} tokens, at {file.name}:{line} ({said}), but runs on {max(SHORT_LENGTHS)}. "
+        "Is that more than its context?"
+    )
+
+
+def _runs_on(model: nn.Module, call: Call, length: int, short: int) -> bool:
+    cut = call.map(lambda tensor: tensor[..., :short] if tensor.ndim and tensor.shape[-1] == length else tensor)
+    try:
+        with preserve_model_state(model), attributes_kept(model), torch.no_grad():
+            model(*cut.args, **cut.kwargs)
+    except Exception:  # whatever it is, the model's first error is then shown as it came
+        return False
+    return True

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,9 +27,8 @@ def find_tokenizer(model: nn.Module, inputs: Any) -> Any:
     tokenizer = getattr(model, "tokenizer", None)
     if tokenizer is not None or not is_text(inputs):
         return tokenizer
-    if name := getattr(model, "name_or_path", None):
-        return published_tokenizer(name)
-    return None
+    name = getattr(model, "name_or_path", None)
+    return published_tokenizer(name) if name else None
 
 
 def published_tokenizer(name: str, **options: Any) -> Any:
@@ -38,14 +37,14 @@ def published_tokenizer(name: str, **options: Any) -> Any:
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, **{"trust_remote_code": False, **options})
-    except (OSError, ValueError, TypeError, ImportError):
+    except (OSError, ValueError, TypeError):
         return None
     # Without its files, transformers makes a tokenizer that knows the special tokens and nothing else.
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
 
 
 def is_text(inputs: Any) -> bool:
-    return isinstance(inputs, str) or (isinstance(inputs, list | tuple) and all(isinstance(it, str) for it in inputs))
+    return isinstance(inputs, str) or (isinstance(inputs, list | tuple) and all(isinstance(row, str) for row in inputs))
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ def prepare(model: nn.Module, inputs: Inputs, tokenizer: Any = None) -> Batch:
     """The input on the model's device and in its dtype."""
     tokenizer = find_tokenizer(model, inputs) if tokenizer is None else tokenizer
     given = _as_tensors(inputs, tokenizer)
-    parameter = next((it for it in model.parameters() if it.is_floating_point()), torch.empty(0))
+    parameter = next((weight for weight in model.parameters() if weight.is_floating_point()), torch.empty(0))
 
     def place(tensor: Tensor) -> Tensor:
         tensor = tensor.clone() if tensor.is_inference() else tensor.detach()
@@ -81,7 +80,7 @@ def prepare(model: nn.Module, inputs: Inputs, tokenizer: Any = None) -> Batch:
         takes = ", ".join(inspect.signature(model.forward).parameters)
         raise InputError(f"The input does not fit the model's forward({takes}): {error}.") from None
     if call.ids is not None:
-        check_ids(model, call.ids, call.mask)
+        check_ids(model, call.ids, call.mask, is_packed=call.restarts is not None and bool(call.restarts.any()))
     targets = _targets(call, given)
     return Batch(call, given, targets, IGNORED if targets is None else int(targets.max()))
 
@@ -116,7 +115,7 @@ def _as_tensors(inputs: Any, tokenizer: Any) -> Tensor | Mapping[str, Any]:
             padded = [[*row, *[0] * (max(lengths) - len(row))] for row in inputs]
             mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
             return {"input_ids": _tensor(padded, "the input"), "attention_mask": mask.long()}
-    if isinstance(inputs, list | tuple) and any(isinstance(it, Tensor) and it.ndim > 1 for it in inputs):
+    if isinstance(inputs, list | tuple) and any(isinstance(row, Tensor) and row.ndim > 1 for row in inputs):
         raise InputError("The input is several tensors. Give them by name, as a mapping of the model's arguments.")
     tensor = _tensor(inputs, "the input")
     return torch.atleast_2d(tensor).long() if _are_ids(tensor) else tensor
@@ -135,37 +134,42 @@ def _tensor(value: Any, name: str) -> Tensor:
 def _token_call(model: nn.Module, given: Mapping[str, Any]) -> Call:
     """Pass ids and mask in the way that this model's `forward` takes them."""
     accepted = inspect.signature(model.forward).parameters
-    forwards_all = any(it.kind is it.VAR_POSITIONAL for it in accepted.values())
+    kinds = {parameter.kind for parameter in accepted.values()}
+    forwards_all = inspect.Parameter.VAR_POSITIONAL in kinds
     kwargs = dict(given)
-    ids = kwargs["input_ids"] = torch.atleast_2d(kwargs["input_ids"])
-    real = None
-    if (mask := kwargs.get("attention_mask")) is not None and mask.ndim <= 2:
-        kwargs["attention_mask"] = torch.atleast_2d(mask)
-        real = kwargs["attention_mask"] != 0
-        if real.shape != ids.shape:
-            raise InputError(f"attention_mask has shape {tuple(real.shape)}, but input_ids {tuple(ids.shape)}.")
+    for name in ("input_ids", "attention_mask"):
+        if kwargs.get(name) is not None:
+            kwargs[name] = torch.atleast_2d(kwargs[name])
+    described = Call.of(model, (), dict(kwargs))
+    ids, real = kwargs["input_ids"], described.mask
+    if real is not None and real.shape != ids.shape:
+        shape = tuple(kwargs["attention_mask"].shape)
+        raise InputError(f"attention_mask has shape {shape}, but input_ids {tuple(ids.shape)}.")
+    if real is not None:
         pads_before_tokens = bool((real[:, 1:] & ~real[:, :-1]).any())
         if "attention_mask" not in accepted and not forwards_all:
-            if pads_before_tokens:
+            if pads_before_tokens or kwargs["attention_mask"].ndim > 2:
                 raise InputError("This model takes no attention_mask, so it would read the padding. Pad on the right.")
             del kwargs["attention_mask"]
         elif pads_before_tokens and "position_ids" in accepted and kwargs.get("position_ids") is None:
             kwargs["position_ids"] = (real.cumsum(dim=1) - 1).clamp(min=0)
-    takes_any = any(it.kind is it.VAR_KEYWORD for it in accepted.values())
-    if "use_cache" in accepted or (takes_any and hasattr(getattr(model, "config", None), "use_cache")):
+    has_cache = inspect.Parameter.VAR_KEYWORD in kinds and hasattr(getattr(model, "config", None), "use_cache")
+    if "use_cache" in accepted or has_cache:
         kwargs.setdefault("use_cache", False)
     if "labels" not in accepted and not forwards_all:
         kwargs.pop("labels", None)
-    return Call((), kwargs, real) if "input_ids" in accepted else Call((kwargs.pop("input_ids"),), kwargs, real)
+    args = () if "input_ids" in accepted else (kwargs.pop("input_ids"),)
+    return replace(described, args=args, kwargs=kwargs)
 
 
 def vocabulary_size(model: nn.Module) -> int | None:
-    tables = [it.num_embeddings for it in model.modules() if isinstance(it, nn.Embedding)]
+    tables = [module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)]
     size = getattr(getattr(model, "config", None), "vocab_size", None)
     return size if isinstance(size, int) else max(tables, default=None)
 
 
-def check_ids(model: nn.Module, ids: Tensor, mask: Tensor | None) -> None:
+def check_ids(model: nn.Module, ids: Tensor, mask: Tensor | None, is_packed: bool = False) -> None:
+    """Refuse ids that are empty, outside the model's vocabulary, or more than its context."""
     if not ids.numel() or (mask is not None and not mask.any()):
         raise InputError("The input has no real token.")
     config = getattr(model, "config", None)
@@ -175,12 +179,14 @@ def check_ids(model: nn.Module, ids: Tensor, mask: Tensor | None) -> None:
         raise InputError(f"Token id {worst} is outside the vocabulary of {vocabulary}. Is this the model's tokenizer?")
     context = getattr(config, "max_position_embeddings", None)
     length = ids.shape[1] if mask is None else int(mask.sum(dim=1).max())
+    if is_packed:  # only each document need fit
+        return
     if isinstance(context, int) and 0 < context < length:
         raise InputError(f"The input has {length} tokens, but the model's context is {context}. Shorten or split it.")
 
 
 def _targets(call: Call, given: Any) -> Tensor | None:
-    """Each token's successor, or its successor's label; ignored unless both tokens are real."""
+    """Return each token's successor, or its label. It is ignored unless both are real tokens of one document."""
     labels = given.get("labels") if isinstance(given, Mapping) else None
     ids = call.ids
     labels = ids if labels is None else torch.atleast_2d(labels)
@@ -188,7 +194,11 @@ def _targets(call: Call, given: Any) -> Tensor | None:
         return None
     targets = labels.long().roll(-1, dims=1)
     targets[:, -1] = IGNORED
-    return targets if call.mask is None else targets.masked_fill(~(call.mask & call.mask.roll(-1, dims=1)), IGNORED)
+    if call.mask is not None:
+        targets = targets.masked_fill(~(call.mask & call.mask.roll(-1, dims=1)), IGNORED)
+    if call.restarts is not None:
+        targets = targets.masked_fill(call.restarts.roll(-1, dims=1), IGNORED)
+    return targets
 
 
 def default_loss(output: Any, batch: Batch) -> Tensor:

@@ -18,12 +18,8 @@ class Operations(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        if (
-            self.count is not None
-            and isinstance(result, Tensor)
-            and result.is_floating_point()
-            and result.ndim in (2, 3)
-        ):
+        may_be_stream = isinstance(result, Tensor) and result.is_floating_point() and result.ndim in (2, 3)
+        if self.count is not None and may_be_stream:
             self.count += 1
             self._seen(self.count, result)
         return result

@@ -1,10 +1,9 @@
-"""What is read from parameters: gradient norms, effective queries, and a fingerprint."""
+"""A model's parameters: those that a wiring names, and fingerprints of them all."""
 
 import hashlib
-import math
 import re
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float
@@ -12,29 +11,75 @@ from torch import Tensor, nn
 
 from attnres_lens.errors import WiringError
 from attnres_lens.hooks.core import sharding
+from attnres_lens.hooks.core.inputs import vocabulary_size
 from attnres_lens.hooks.core.tensors import at_least_float32
-from attnres_lens.hooks.core.wiring import Reader, Wiring
+from attnres_lens.hooks.core.wiring import Wiring
 
-GradOf = Callable[[nn.Parameter], Tensor | None]
+#: A fingerprint widens this many values at a time.
+FINGERPRINT_CHUNK = 2**20
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-#: The factor on the loss, where there is one.
-Scale = float | Tensor | None
+
+@dataclass(frozen=True)
+class NamedVector:
+    """A parameter that is one vector, or with `name[2]` one row of a parameter."""
+
+    parameter: nn.Parameter
+    row: int | slice
+
+    @classmethod
+    def find(cls, model: nn.Module, name: str) -> "NamedVector":
+        """Look a name up in the model."""
+        indexed = re.fullmatch(r"(.+)\[(\d+)\]", name)
+        parameter = _attribute(model, indexed[1] if indexed else name)
+        if not isinstance(parameter, Tensor):
+            raise WiringError(f"The wiring needs a parameter at {name!r}, but that is a module.")
+        return cls(parameter, int(indexed[2]) if indexed else slice(None))
+
+    def read(self, tensor: Tensor | None = None) -> Float[Tensor, " d"]:
+        """Return a copy of the vector, from the parameter or from a tensor of its shape, in at least float32."""
+        whole = sharding.whole(self.parameter if tensor is None else tensor)
+        rows = whole.flatten(0, max(0, whole.ndim - 2))
+        return at_least_float32(rows[self.row].flatten()).clone()
+
+
+def vector(model: nn.Module, name: str) -> Float[Tensor, " d"]:
+    """Return a copy of the vector that a wiring names."""
+    return NamedVector.find(model, name).read()
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """Return the device of the first parameter that has not been offloaded."""
+    devices = [parameter.device for parameter in model.parameters()] or [torch.device("cpu")]
+    return next((device for device in devices if device.type != "meta"), devices[0])
 
 
 def by_source(model: nn.Module, wiring: Wiring) -> list[list[nn.Parameter]]:
-    """Each source's parameters, a tied one counted once."""
+    """Return each source's parameters, with a tied one counted once."""
     groups = []
     for source in wiring.sources:
-        group: dict[nn.Parameter, None] = {}
-        for name in source.params:
-            part = _attribute(model, name)
-            group |= dict.fromkeys(part.parameters() if isinstance(part, nn.Module) else [part])
-        groups.append(list(group))
+        parts = [_attribute(model, name) for name in source.params]
+        nested = [part.parameters() if isinstance(part, nn.Module) else [part] for part in parts]
+        groups.append(list(dict.fromkeys(parameter for part in nested for parameter in part)))
     return groups
 
 
-def query_parameters(model: nn.Module, wiring: Wiring) -> list[nn.Parameter]:
-    return [_part(model, name)[0] for reader in wiring.readers for name in reader.query]
+def of_head(model: nn.Module, sublayers: Iterable[Iterable[nn.Parameter]]) -> list[nn.Parameter]:
+    """Return the parameters of the output layer, or none if the model has no module for it.
+
+    It is the layer that the model names, or else the last linear layer outside the sublayers, if that is as wide as
+    the vocabulary or is the model's last module with parameters.
+    """
+    named = getattr(model, "get_output_embeddings", lambda: None)()
+    if isinstance(named, nn.Module):
+        return list(named.parameters())
+    taken = {parameter for group in sublayers for parameter in group}
+    owners = [module for module in model.modules() if list(module.parameters(recurse=False))]
+    linear = [module for module in owners if isinstance(module, nn.Linear) and taken.isdisjoint(module.parameters())]
+    vocabulary = vocabulary_size(model)
+    heads = [module for module in linear if vocabulary and module.out_features >= vocabulary]
+    heads = heads or [module for module in linear if module is owners[-1]]
+    return list(heads[-1].parameters()) if heads else []
 
 
 def _attribute(model: nn.Module, name: str) -> nn.Module | nn.Parameter:
@@ -49,100 +94,57 @@ def _attribute(model: nn.Module, name: str) -> nn.Module | nn.Parameter:
     return part
 
 
-def _part(model: nn.Module, name: str) -> tuple[nn.Parameter, int | slice]:
-    """A parameter, and the row of it that `name[row]` selects."""
-    row = re.fullmatch(r"(.+)\[(\d+)\]", name)
-    parameter = _attribute(model, row[1] if row else name)
-    if not isinstance(parameter, Tensor):
-        raise WiringError(f"The wiring needs a parameter at {name!r}, but that is a module.")
-    return parameter, int(row[2]) if row else slice(None)
-
-
-def vector(model: nn.Module, name: str, grad_of: GradOf | None = None) -> Float[Tensor, " d"] | None:
-    """A parameter, or its gradient, as one vector of at least single precision."""
-    parameter, row = _part(model, name)
-    tensor = parameter if grad_of is None else grad_of(parameter)
-    if tensor is None:
-        return None
-    return at_least_float32(sharding.whole(tensor).flatten(0, max(0, tensor.ndim - 2))[row].flatten())
-
-
-def unscaled(grad: Tensor, scale: Scale) -> Tensor:
-    """Before anything is squared, since a loss scale can grow until the squares overflow."""
-    if scale is None:
-        return grad
-    return at_least_float32(grad) / (scale.to(grad.device) if isinstance(scale, Tensor) else scale)
-
-
-def gradients(model: nn.Module, wiring: Wiring, grad_of: GradOf, scale: Scale = None) -> dict[str, Tensor]:
-    """Norms and queries, from gradients that are `scale` times too large. A collective if the model is sharded."""
-    everything = list(model.parameters())
-    device = everything[0].device if everything else torch.device("cpu")
-    grads = {it: grad for it in everything if (grad := grad_of(it)) is not None}
-    squares = dict(zip(grads, sharding.sum_over_shards(partial(_square, scale), list(grads.values())), strict=True))
-
-    def norm(group: list[nn.Parameter]) -> Tensor:
-        known = [squares[it].to(device) for it in group if it in squares]
-        return torch.stack(known).sum().sqrt() if known else torch.full((), math.nan, device=device)
-
-    found = {"param_grad_norm": torch.stack([norm(group) for group in by_source(model, wiring)])}
-    found["overflow"] = ~norm(everything).isfinite() & bool(grads)
-    return found | _queries(model, wiring, grad_of, scale, device)
-
-
-def _square(scale: Scale, grad: Tensor) -> Tensor:
-    grad = grad.coalesce().values() if grad.is_sparse else torch.atleast_1d(grad)
-    return row_norms(unscaled(grad, scale)).square().sum()
-
-
-def row_norms(grad: Tensor) -> Tensor:
-    """They have the norm of the whole, which one float32 sum over millions of squares would miss in the third digit."""
-    return torch.linalg.vector_norm(grad, dim=-1, dtype=torch.promote_types(grad.dtype, torch.float32))
-
-
-def _queries(
-    model: nn.Module, wiring: Wiring, grad_of: GradOf, scale: Scale, device: torch.device
-) -> dict[str, Tensor]:
-    """Each reader's effective query and the norm of its gradient; NaN for a reader without one."""
-    found = {index: _query(model, row, grad_of, scale) for index, row in enumerate(wiring.readers) if row.query}
-    if not found:
-        return {}
-    query = next(iter(found.values()))[0]
-    nothing = (torch.full_like(query, math.nan), query.new_full((), math.nan))
-    rows = [found.get(index, nothing) for index in range(len(wiring.readers))]
-    return {
-        name: torch.stack([row[column].to(device) for row in rows])
-        for column, name in enumerate(("query", "query_grad_norm"))
-    }
-
-
-def _query(model: nn.Module, reader: Reader, grad_of: GradOf, scale: Scale) -> tuple[Tensor, Tensor]:
-    factors = torch.stack([vector(model, name) for name in reader.query])  # type: ignore[misc]
-    # With q = a ⊙ b, ∂/∂a = ∂/∂q ⊙ b and the reverse. Pooling them recovers ∂/∂q even where one factor is zero.
-    pooled, weight = torch.zeros_like(factors[0]), torch.zeros_like(factors[0])
-    for index, name in enumerate(reader.query):
-        if (grad := vector(model, name, grad_of)) is not None:
-            others = reader.query_scale * factors[:index].prod(dim=0) * factors[index + 1 :].prod(dim=0)
-            pooled, weight = pooled + unscaled(grad, scale) * others, weight + others.square()
-    return reader.query_scale * factors.prod(dim=0), (pooled / weight).norm()
-
-
 def fingerprint(model: nn.Module) -> str:
-    """A digest of every parameter's name and bits, reduced row by row on its device."""
-    digest = hashlib.blake2b(digest_size=8)
+    """Return a digest of every parameter's name and bits, which are summed by row and by column on their device.
+
+    The first half is of sums that wrap around, and is all that the first release stored. Such sums miss an even number
+    of flipped signs, so the second half is of sums that cannot wrap.
+    """
+    wrapped, exact = hashlib.blake2b(digest_size=8), hashlib.blake2b(digest_size=8)
     for name, parameter in model.named_parameters():
-        bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[parameter.element_size()]
-        rows = torch.atleast_2d(sharding.whole(parameter)).contiguous().view(bits).flatten(1)
-        digest.update(name.encode())
-        for dim in (0, 1):
-            digest.update(rows.sum(dim=dim, dtype=bits).cpu().numpy().tobytes())
-    return digest.hexdigest()
+        wrapped.update(name.encode())
+        for values in _stored_values(sharding.whole(parameter)):
+            integer = _INTEGERS[values.element_size()]
+            rows = torch.atleast_2d(values).contiguous().view(integer).flatten(1)
+            for dim in (0, 1):
+                wrapped.update(rows.sum(dim=dim, dtype=integer).cpu().numpy().tobytes())
+            narrow = rows.view(torch.int32) if integer is torch.int64 else rows
+            for chunk in narrow.split(max(1, FINGERPRINT_CHUNK // max(1, narrow.shape[1]))):
+                exact.update(chunk.sum(dim=1, dtype=torch.int64).cpu().numpy().tobytes())
+    return wrapped.hexdigest() + exact.hexdigest()
+
+
+def _stored_values(tensor: Tensor) -> list[Tensor]:
+    """Return the plain tensors inside a quantised one. An offloaded one has no values here."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        names, _ = tensor.__tensor_flatten__()
+        return [values for name in names for values in _stored_values(getattr(tensor, name))]
+    return [] if tensor.is_meta else [tensor]
+
+
+def sample_weights(model: nn.Module) -> Float[Tensor, " parameter"]:
+    """Return the first value of each parameter. The first rank holds these however the model is sharded."""
+    local = [sharding.local(parameter) for parameter in model.parameters()]
+    stored = [values for tensor in local for values in _stored_values(tensor) if values.numel()]
+    if not stored:
+        return torch.zeros(1)
+    return torch.stack([values[(0,) * values.ndim].to(stored[0].device, torch.float32) for values in stored])
+
+
+def digest_of_sample(sample: Float[Tensor, " parameter"]) -> str:
+    """Return the digest of what `sample_weights` gave."""
+    return hashlib.blake2b(sample.cpu().numpy().tobytes(), digest_size=8).hexdigest()
+
+
+def sample_fingerprint(model: nn.Module) -> str:
+    """Return a digest of one value of each parameter, which is cheap enough to be taken during training."""
+    return digest_of_sample(sample_weights(model))
 
 
 def architecture(model: nn.Module) -> str:
-    """A digest of the parameters' names and shapes, which wrappers for compiling or checkpointing do not change."""
+    """Return a digest of the parameters' names and shapes. Wrappers for compiling or checkpointing do not change it."""
     shapes = [
-        (re.sub(r"_orig_mod\.|_checkpoint_wrapped_module\.", "", name), tuple(it.shape))
-        for name, it in model.named_parameters()
+        (re.sub(r"_orig_mod\.|_checkpoint_wrapped_module\.", "", name), tuple(parameter.shape))
+        for name, parameter in model.named_parameters()
     ]
     return hashlib.blake2b(repr(shapes).encode(), digest_size=8).hexdigest()

@@ -1,7 +1,7 @@
 """Models whose parameters FSDP2 has split over ranks. On any other model, each function here does nothing special."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,29 +16,41 @@ def _units(model: nn.Module) -> list[Any]:
 
 
 def is_sharded(model: nn.Module) -> bool:
+    """Return whether FSDP2 has split any of the model's parameters."""
     return bool(_units(model))
 
 
-def whole(tensor: Tensor) -> Tensor:
-    """The tensor without its graph, gathered if it is sharded."""
+def is_distributed(tensor: Tensor) -> bool:
+    """Return whether this is a `DTensor`, without the slow import of that class."""
+    return hasattr(tensor, "device_mesh")
+
+
+def whole(tensor: Any) -> Tensor:
+    """Return the tensor without its graph, gathered if it is sharded."""
     tensor = tensor.detach()
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return tensor.full_tensor() if is_distributed(tensor) else tensor
 
 
-def sum_over_shards(reduce: Callable[[Tensor], Tensor], tensors: Sequence[Any]) -> list[Tensor]:
-    """An additive reduction of each whole tensor, with one collective per way of sharding and none per tensor."""
-    results = [reduce((it.to_local() if hasattr(it, "to_local") else it).detach()) for it in tensors]
+def local(tensor: Any) -> Tensor:
+    """Return this rank's part of the tensor, without its graph."""
+    tensor = tensor.detach()
+    return tensor.to_local() if is_distributed(tensor) else tensor
+
+
+def sum_over_shards(values: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
+    """Add up one number per parameter over that parameter's shards, with one collective per way of sharding."""
+    totals = dict(values)
     groups = defaultdict(list)
-    for index, tensor in enumerate(tensors):
-        if hasattr(tensor, "to_local"):
-            groups[tensor.device_mesh, tuple(it.is_replicate() for it in tensor.placements)].append(index)
-    for (mesh, replicated), indices in groups.items():
-        totals = torch.stack([results[index] for index in indices]).to(mesh.device_type)
-        for dim in (dim for dim, same in enumerate(replicated) if not same):
-            torch.distributed.all_reduce(totals, group=mesh.get_group(dim))
-        for index, total in zip(indices, totals, strict=True):
-            results[index] = total
-    return results
+    for parameter in filter(is_distributed, values):
+        replicated = tuple(placement.is_replicate() for placement in parameter.placements)
+        groups[parameter.device_mesh, replicated].append(parameter)
+    for (mesh, replicated), members in groups.items():
+        stacked = torch.stack([values[parameter] for parameter in members]).to(mesh.device_type)
+        for dim, is_replicated in enumerate(replicated):
+            if not is_replicated:
+                torch.distributed.all_reduce(stacked, group=mesh.get_group(dim))
+        totals.update(zip(members, stacked, strict=True))
+    return totals
 
 
 def remove_hooks(model: nn.Module) -> None:
@@ -50,31 +62,28 @@ def remove_hooks(model: nn.Module) -> None:
                     del hooks[key]
 
 
+def reshard(model: nn.Module) -> None:
+    """Let go of gathered weights. After a pass without backward the root stays gathered, and hides its shards."""
+    for unit in _units(model):
+        unit.reshard()
+
+
 @contextmanager
-def own_gradients(model: nn.Module) -> Iterator[None]:
-    """Inside, a backward pass is reduced into an empty `.grad`. The caller's gradients and settings come back after."""
+def reducing_every_pass(model: nn.Module) -> Iterator[None]:
+    """Inside, every backward pass reduces its gradients into `.grad`. The caller's settings come back after."""
     states = [unit._get_fsdp_state() for unit in _units(model)]
-    groups = [
-        it for state in states for it in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group] if it
-    ]
-    settings = [(group, name, getattr(group, name)) for group in groups for name in _SYNC_SETTINGS]
-    settings += [(state._state_ctx, "is_last_backward", state._state_ctx.is_last_backward) for state in states]
+    settings = [(state._state_ctx, "is_last_backward") for state in states]
+    for state in states:
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        settings += [(group, name) for group in groups if group for name in _SYNC_SETTINGS]
+    before = [getattr(owner, name) for owner, name in settings]
 
-    def reshard() -> None:
-        for unit in _units(model):
-            unit.reshard()
-
-    reshard()
-    saved = {it: it.grad for it in model.parameters()}
+    reshard(model)
     try:
-        for owner, name, _ in settings:
+        for owner, name in settings:
             setattr(owner, name, True)
-        for parameter in saved:
-            parameter.grad = None
         yield
     finally:
-        reshard()  # after a pass without backward the root stays gathered, and would miss the optimizer's next step
-        for parameter, grad in saved.items():
-            parameter.grad = grad
-        for owner, name, value in settings:
+        reshard(model)  # a root that stayed gathered would miss the optimizer's next step
+        for (owner, name), value in zip(settings, before, strict=True):
             setattr(owner, name, value)

@@ -1,4 +1,8 @@
-"""A tensor's precision, and the layout of its tokens."""
+"""A tensor's precision, the layout of its tokens, and the tensors inside other values."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
 
 import torch
 from jaxtyping import Shaped
@@ -27,3 +31,50 @@ def to_batch_first(tensor: Tensor, grid: tuple[int, ...], pos_first: bool) -> Sh
 def from_batch_first(tensor: Shaped[Tensor, "batch pos last"], shape: tuple[int, ...], pos_first: bool) -> Tensor:
     """Undo `to_batch_first` for a tensor that had this shape."""
     return (tensor.transpose(0, 1) if pos_first else tensor).reshape(shape)
+
+
+def gradient_carrier(tensor: Tensor) -> Tensor:
+    """Return the tensor to hook for this one's gradient, which then has its values but perhaps another shape.
+
+    A linear layer's output is a view, and a hook on a view is lost if the model then adds to it in place.
+    """
+    base = tensor._base
+    if base is None or base.grad_fn is None:
+        return tensor
+    is_same = base.numel() == tensor.numel() and base.is_contiguous() and tensor.is_contiguous()
+    return base if is_same else tensor
+
+
+def map_tensors(change: Callable[..., Any], value: Any, *alike: Any) -> Any:
+    """Return `value` with each tensor in it changed, looking inside dataclasses, lists, tuples and dicts.
+
+    With `alike` values of the same structure, `change` also gets their tensors at the same place.
+    """
+    if isinstance(value, Tensor):
+        return change(value, *alike)
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(change, *items) for items in zip(value, *alike, strict=True))
+    if isinstance(value, Mapping):
+        return {key: map_tensors(change, item, *(other[key] for other in alike)) for key, item in value.items()}
+    if is_dataclass(value) and not isinstance(value, type):
+        if next(all_tensors(value), None) is None:
+            return value
+        return replace(value, **map_tensors(change, _fields(value), *map(_fields, alike)))
+    return value
+
+
+def all_tensors(value: Any) -> Iterator[Tensor]:
+    """Yield every tensor that `map_tensors` would change, in its order."""
+    if isinstance(value, Tensor):
+        yield value
+    elif type(value) in (list, tuple):
+        for item in value:
+            yield from all_tensors(item)
+    elif isinstance(value, Mapping):
+        yield from all_tensors(list(value.values()))
+    elif is_dataclass(value) and not isinstance(value, type):
+        yield from all_tensors(_fields(value))
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in fields(value) if field.init}

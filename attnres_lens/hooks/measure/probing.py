@@ -1,7 +1,8 @@
-"""One forward and backward pass of our own on a fixed input, which leaves the model as it was."""
+"""A forward and backward pass of our own on a fixed input, which leaves the model as it was."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,95 +10,176 @@ import torch
 from torch import Tensor, nn
 
 from attnres_lens.errors import InputError
-from attnres_lens.hooks.core import parameters, sharding
+from attnres_lens.hooks.core import sharding
+from attnres_lens.hooks.core.calls import Call
+from attnres_lens.hooks.core.compiling import exact_flex_attention
 from attnres_lens.hooks.core.forward_errors import explain_forward_errors
 from attnres_lens.hooks.core.inputs import Batch, default_loss
-from attnres_lens.hooks.core.model_state import preserve_model_state
+from attnres_lens.hooks.core.model_state import attributes_kept, preserve_model_state
 from attnres_lens.hooks.core.tensors import at_least_float32
 from attnres_lens.hooks.core.wiring import Wiring
-from attnres_lens.hooks.measure.meter import Meter, Options, Reading, with_arrays
+from attnres_lens.hooks.measure.collecting import Collector
+from attnres_lens.hooks.measure.fitting import needed_vectors
+from attnres_lens.hooks.measure.forward_pass import ForwardPass
+from attnres_lens.hooks.measure.gradients import ParameterGradient, WiredParameters
+from attnres_lens.hooks.measure.logit_shares import follow_logit_scale, watching_head
+from attnres_lens.hooks.measure.measurement import Measurement
+from attnres_lens.hooks.measure.merging import merge
+from attnres_lens.hooks.measure.options import MeasureOptions
+from attnres_lens.hooks.measure.results import MeasuredModel
+from attnres_lens.hooks.measure.solving import solved
 
 #: Gradients of a mean loss underflow float16. The first of these factors that does not overflow is used.
 FLOAT16_SCALES = (2.0**12, 2.0**6, 1.0, 2.0**-6)
 
 
-def probe(model: nn.Module, batch: Batch, wiring: Wiring, options: Options) -> Reading:
-    device = batch.call.main.device.type
-    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-    in_float16 = autocast == torch.float16 or any(it.dtype == torch.float16 for it in model.parameters())
-    scales = FLOAT16_SCALES if in_float16 and options.grads else (1.0,)
-    for scale in scales:
-        reading = _probe(model, batch, wiring, options, scale)
+def probe(
+    model: nn.Module, batches: Sequence[Batch], wiring: Wiring, options: MeasureOptions, *, logits: bool = True
+) -> MeasuredModel:
+    """Measure the model in eval mode. The loss is the mean of the batches' losses.
+
+    Args:
+        model: The model, without wrappers.
+        batches: The input, in parts that each take one pass.
+        wiring: The full table of readers and sources.
+        options: How to measure.
+        logits: With `options.per_token`, also take each source's share of the predicted logit.
+    """
+    for scale in FLOAT16_SCALES:
+        attempt = _Probe(model, wiring, options, scale, logits and options.per_token)
+        measured = attempt.run(batches)
         # Only float16 makes the host wait here.
-        if scale == scales[-1] or not reading.arrays["overflow"]:
+        if not attempt.is_scaled or not _overflowed(measured):
             break
-    return with_arrays(reading, overflow=False)
+    return measured
 
 
-def _probe(model: nn.Module, batch: Batch, wiring: Wiring, options: Options, scale: float) -> Reading:
-    factor = None if scale == 1 else scale
-    meter, call = Meter(model, wiring, options, factor), batch.call
-    groups = parameters.by_source(model, wiring)
-    queries = set(parameters.query_parameters(model, wiring))
-    wanted = [*(it for group in groups for it in group), *queries]
-    wanted = [it for it in dict.fromkeys(wanted) if it.requires_grad]
-    sharded = sharding.is_sharded(model)
-    grads: dict[Tensor, Tensor | None] = {}
-    with preserve_model_state(model), torch.set_grad_enabled(options.grads), ExitStack() as stack:
-        stack.enter_context(sharding.own_gradients(model) if sharded else _thawed(groups[0]))
-        stack.enter_context(meter.attached())
-        if options.per_token:
-            stack.enter_context(meter.watching_head())
-        if options.grads and (main := call.main).is_floating_point():
-            call = call.map(lambda it: it.detach().requires_grad_() if it is main else it)
-        meter.begin(call)
-        with explain_forward_errors(model, call):
-            output = model(*call.args, **call.kwargs)
-        embedding = meter.embedding
-        meter.end(output)
-        loss = _loss(output, batch, options)
-        del output
-        if options.grads and loss is not None and sharded:  # FSDP2 refuses `autograd.grad`
-            (loss * scale).backward()
-            grads = {it: it.grad for it in model.parameters()}
-        elif options.grads and loss is not None and meter.fault is None:
-            grads = _gradients(loss * scale, wanted, queries, embedding)
-    found = parameters.gradients(model, wiring, grads.get, factor)
-    if loss is not None:
-        found["loss"] = at_least_float32(loss.detach())
-    reading = meter.read()
-    found["overflow"] = found["overflow"] | reading.arrays["all/output_grad_rms"].isinf().any().to(
-        found["overflow"].device
-    )
-    return with_arrays(reading, **found)
+def _overflowed(measured: MeasuredModel) -> bool:
+    return bool(measured.norms.overflow or measured.measurement.tokens.statistics["output_grad_rms"].isinf().any())
 
 
-def _gradients(
-    loss: Tensor, wanted: list[nn.Parameter], whole: set[nn.Parameter], embedding: Tensor | None
-) -> dict[Tensor, Tensor | None]:
-    """A matrix's gradient is cut to its row norms as it arrives, so that no second copy of the model is ever held."""
-    rows: dict[Tensor, Tensor | None] = {}
-
-    def reduce(parameter: Tensor, grad: Tensor | None) -> Tensor | None:
-        if grad is None or grad.is_sparse:
-            return None
-        rows[parameter] = parameters.row_norms(grad)
-        return grad.new_zeros(()).expand_as(grad)
-
-    with ExitStack() as hooks:
-        for parameter in wanted:
-            if parameter.ndim > 1 and parameter not in whole:
-                hooks.enter_context(parameter.register_hook(partial(reduce, parameter)))
-        targets = [*wanted, *([embedding] if embedding is not None and embedding.requires_grad else [])]
-        grads = torch.autograd.grad(loss, targets, allow_unused=True)
-    return dict(zip(targets, grads[: len(wanted)], strict=False)) | rows
+@contextmanager
+def own_pass(
+    model: nn.Module, embedding: list[nn.Parameter], *, as_in_training: bool = False, compiled: bool = False
+) -> Iterator[None]:
+    """Lend the model, as `preserve_model_state` does, to a pass whose gradient reaches the embedding."""
+    with ExitStack() as stack:
+        stack.enter_context(preserve_model_state(model, as_in_training=as_in_training, compiled=compiled))
+        if not sharding.is_sharded(model):  # FSDP2 keeps its own account of attributes and of what is frozen
+            stack.enter_context(attributes_kept(model))
+            stack.enter_context(_thawed(embedding))
+        yield
 
 
-def _loss(output: Any, batch: Batch, options: Options) -> Tensor | None:
+def with_input_gradient(call: Call) -> Call:
+    """Return the call with a floating-point input that takes a gradient, since it may itself be the embedding."""
+    main = call.main
+    if not main.is_floating_point():
+        return call
+    return call.map(lambda tensor: tensor.detach().requires_grad_() if tensor is main else tensor)
+
+
+class _Probe:
+    """One try at measuring, with one loss scale for the case that the model computes in float16."""
+
+    def __init__(self, model: nn.Module, wiring: Wiring, options: MeasureOptions, scale: float, logits: bool) -> None:
+        self.is_scaled = False
+        self._model, self._wiring, self._options, self._logits = model, wiring, options, logits
+        self._float16_scale = scale
+        self._collector = Collector(model, wiring, options)
+        self._gradients: dict[Tensor, ParameterGradient] = {}
+
+    @property
+    def _scale(self) -> float | None:
+        return self._float16_scale if self.is_scaled else None
+
+    def run(self, batches: Sequence[Batch]) -> MeasuredModel:
+        merged: list[Measurement] = []
+        losses = []
+        with sharding.reducing_every_pass(self._model):
+            self._parameters = wired = WiredParameters(self._model, self._wiring, needed_vectors(self._wiring))
+            self._trainable = [parameter for parameter in wired.everything if parameter.requires_grad]
+            with own_pass(self._model, wired.by_source[0]), torch.set_grad_enabled(self._options.grads):
+                for batch in batches:
+                    measurement, loss = self._run_pass(batch, len(batches))
+                    merged = [merge([*merged, measurement], self._options.tokens)]
+                    losses.append(loss)
+                for parameter in self._trainable:
+                    if parameter.grad is not None:
+                        self._gradients[parameter] = wired.reduce(parameter, parameter.grad, self._scale)
+        known = [at_least_float32(loss) for loss in losses if loss is not None]
+        return MeasuredModel(
+            measurement=solved(merged[0], wired.vectors),
+            norms=wired.norms(self._gradients, self._scale),
+            queries=wired.queries(),
+            loss=torch.stack(known).mean() if len(known) == len(losses) else None,
+        )
+
+    def _run_pass(self, batch: Batch, n_batches: int) -> tuple[Measurement, Tensor | None]:
+        call = with_input_gradient(batch.call) if self._options.grads else batch.call
+        flex = exact_flex_attention() if self._options.grads else nullcontext()
+        with ExitStack() as hooks, flex:
+            with explain_forward_errors(self._model, call), ExitStack() as unless_it_fails:
+                unless_it_fails.enter_context(self._collector.attached())
+                forward_pass, output = self._forward(call)
+                hooks.enter_context(unless_it_fails.pop_all())
+            loss = _loss(output, batch, self._options)
+            del output
+            if self._options.grads and loss is not None:
+                self._backward(forward_pass, loss, n_batches)
+            self._collector.release(forward_pass)
+        measurement = forward_pass.measurement()
+        return measurement, None if loss is None else loss.detach()
+
+    def _forward(self, call: Call) -> tuple[ForwardPass, Any]:
+        forward_pass = self._collector.begin(call)
+        with watching_head(self._model, forward_pass) if self._logits else nullcontext():
+            output = self._model(*call.args, **call.kwargs)
+        self._collector.end()
+        with forward_pass.guarded():
+            follow_logit_scale(forward_pass, output)
+        return forward_pass, output
+
+    def _backward(self, forward_pass: ForwardPass, loss: Tensor, n_batches: int) -> None:
+        self.is_scaled |= torch.float16 in forward_pass.dtypes
+        factor = (self._scale or 1.0) / n_batches
+        forward_pass.loss_scale = None if factor == 1 else factor
+        if sharding.is_sharded(self._model):  # FSDP2 refuses `autograd.grad`, and every rank must go on
+            (loss * factor).backward()
+        elif forward_pass.fault is None:
+            self._differentiate(loss * factor, forward_pass.earliest_source, keep_whole=n_batches > 1)
+
+    def _differentiate(self, loss: Tensor, earliest_source: Tensor | None, keep_whole: bool) -> None:
+        """Take each gradient as it arrives. With one batch, only its norm is kept, and no second copy of the model."""
+
+        def take(parameter: Tensor, grad: Tensor | None) -> Tensor | None:
+            if grad is None:
+                return None
+            # Some layers write a part of their gradient straight into `.grad`.
+            total = grad if parameter.grad is None else grad + parameter.grad
+            if keep_whole:
+                parameter.grad = total.clone()
+            else:
+                parameter.grad = None
+                self._gradients[parameter] = self._parameters.reduce(parameter, total, self._scale)
+            return None if grad.is_sparse else grad.new_zeros(()).expand_as(grad)
+
+        targets = [*self._trainable, *([] if earliest_source is None else [earliest_source])]
+        with ExitStack() as hooks:
+            for parameter in self._trainable:
+                hooks.enter_context(parameter.register_hook(partial(take, parameter)))
+            if targets:
+                torch.autograd.grad(loss, targets, allow_unused=True)
+
+
+def _loss(output: Any, batch: Batch, options: MeasureOptions) -> Tensor | None:
     if options.loss is None:
-        with suppress(*(() if options.grads else (InputError,))):
+        try:
             return default_loss(output, batch)
-        return None
+        except InputError:
+            if options.grads:
+                raise
+            return None  # magnitudes need no loss
     loss = options.loss(output, batch.given)
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
@@ -107,10 +189,22 @@ def _loss(output: Any, batch: Batch, options: Options) -> Tensor | None:
     return loss.reshape(())
 
 
+def order_of_taps(model: nn.Module, call: Call, wiring: Wiring, options: MeasureOptions) -> list[int]:
+    """Return how many sources are made before each reader, from a pass in eval mode, which skips no layer."""
+    collector = Collector(model, wiring, replace(options, grads=False))
+    with sharding.reducing_every_pass(model), own_pass(model, []), torch.no_grad(), collector.attached():
+        forward_pass = collector.begin(call)
+        model(*call.args, **call.kwargs)
+        collector.end()
+    n_seen = forward_pass.measurement().n_seen
+    assert n_seen is not None
+    return n_seen
+
+
 @contextmanager
 def _thawed(embedding: list[nn.Parameter]) -> Iterator[None]:
     """A frozen embedding would leave the outputs before the first trainable layer without gradients."""
-    frozen = [it for it in embedding if it.is_floating_point() and not it.requires_grad]
+    frozen = [parameter for parameter in embedding if parameter.is_floating_point() and not parameter.requires_grad]
     try:
         for parameter in frozen:
             parameter.requires_grad_(True)

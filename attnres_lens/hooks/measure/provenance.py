@@ -13,36 +13,38 @@ from torch import nn
 from attnres_lens.hooks.core.calls import Call
 from attnres_lens.hooks.core.inputs import is_text
 from attnres_lens.hooks.core.parameters import architecture
-from attnres_lens.hooks.measure.meter import Options
+from attnres_lens.hooks.measure.options import MeasureOptions
 
 LIBRARIES = ("attnres-lens", "torch", "transformers", "transformer-lens", "xarray", "zarr")
 EXCERPT = 2000
 
 
-def describe(model: nn.Module, options: Options, data: Mapping[str, Any]) -> dict[str, Any]:
-    parameter = next(model.parameters(), torch.empty(0))
+def describe(model: nn.Module, options: MeasureOptions, data: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a record's attributes: the model, the data, how they were measured, and with which libraries."""
+    first = next(model.parameters(), torch.empty(0))
     about = {
         "class": type(model).__name__,
         "name": getattr(model, "name_or_path", None) or None,
-        "n_parameters": sum(it.numel() for it in model.parameters()),
+        "n_parameters": sum(parameter.numel() for parameter in model.parameters()),
         "architecture": architecture(model),
-        "dtype": str(parameter.dtype).removeprefix("torch."),
-        "device": parameter.device.type,
+        "dtype": str(first.dtype).removeprefix("torch."),
+        "device": first.device.type,
         "config": _config(getattr(model, "config", None) or getattr(model, "cfg", None)),
     }
     # A TransformerLens bridge in this mode has other parameters, so other parameter gradients.
-    if isinstance(mode := getattr(model, "compatibility_mode", None), bool):
+    mode = getattr(model, "compatibility_mode", None)
+    if isinstance(mode, bool):
         about["compatibility_mode"] = mode
     return {
         "model": about,
         "data": dict(data),
         "measurement": {"tokens": options.tokens, "seed": options.seed, "grads": options.grads},
-        "versions": {name: found for name in LIBRARIES if (found := _version(name))},
+        "versions": _versions(),
     }
 
 
 def describe_data(call: Call, inputs: Any) -> dict[str, Any]:
-    """Enough to tell whether two records were taken on the same input."""
+    """Return enough to tell whether two records were taken on the same input."""
     main = call.main.detach().cpu()
     if call.mask is not None and call.mask.shape == main.shape[:2]:
         main = main[call.mask.cpu()]
@@ -61,8 +63,11 @@ def _config(config: Any) -> dict[str, Any]:
     return json.loads(json.dumps(config, default=str, skipkeys=True)) if isinstance(config, dict) else {}
 
 
-def _version(name: str) -> str | None:
-    try:
-        return version(name)
-    except PackageNotFoundError:
-        return None
+def _versions() -> dict[str, str]:
+    found = {}
+    for name in LIBRARIES:
+        try:
+            found[name] = version(name)
+        except PackageNotFoundError:
+            continue
+    return found

@@ -1,6 +1,6 @@
-"""Which tokens M is solved on: those with the smallest hash of seed, sequence content and position.
+"""Choosing the tokens on which the mixing is solved: those with the smallest hash of seed, document and position.
 
-The choice does not depend on padding, or on how a batch is split over micro-batches or ranks.
+The choice does not depend on padding or packing, or on how a batch is split over micro-batches or ranks.
 It draws no random number.
 """
 
@@ -22,42 +22,67 @@ class Grid:
 
     real: Bool[Tensor, "batch pos"]
     position: Int[Tensor, "batch pos"]
+    """Counts the real tokens of the token's document, from 0."""
+    sequence: Int[Tensor, "batch pos"]
+    """Counts the documents of the pass, from 0."""
     ids: Int[Tensor, "batch pos"]
     key: Int[Tensor, "batch pos"]
 
     @classmethod
     def of(cls, call: Call, n_tokens: int, device: torch.device, seed: int) -> "Grid":
-        batch = call.batch if n_tokens % call.batch == 0 else 1
-        shape = (batch, n_tokens // batch)
+        """Lay out the `n_tokens` that the model works on in this call."""
+        shape = grid_shape(call, n_tokens)
         if call.mask is not None and call.mask.shape != shape:
             raise InputError(f"The mask has shape {tuple(call.mask.shape)}, but the model works on {shape} tokens.")
-        ahead = device.type != "cpu"  # a copy to an accelerator need not be waited for
-        real = (
-            torch.ones(shape, dtype=torch.bool, device=device)
-            if call.mask is None
-            else call.mask.to(device, non_blocking=ahead)
-        )
-        position = real.cumsum(dim=1) - 1
-        main = call.main.detach().to(device, non_blocking=ahead)
+
+        def here(tensor: Tensor) -> Tensor:
+            return tensor.detach().to(device, non_blocking=device.type != "cpu")
+
+        real = torch.ones(shape, dtype=torch.bool, device=device) if call.mask is None else here(call.mask)
+        is_packed = call.restarts is not None and call.restarts.shape == shape
+        restarts = here(call.restarts) if is_packed else torch.zeros_like(real)  # type: ignore[arg-type]
+        begins = restarts | (torch.arange(shape[1], device=device) == 0)
+        sequence = begins.flatten().cumsum(dim=0).view(shape) - 1
+        n_before = real.cumsum(dim=1) - real.long()
+        position = real.cumsum(dim=1) - 1 - (n_before * begins).cummax(dim=1).values
+
         if call.ids is not None and call.ids.shape == shape:
-            ids = main.reshape(shape).long()
-            content = (_scramble(_scramble(ids) + position) * real).sum(dim=1)
+            ids = here(call.ids).long()
+            content = _sum_per_document((_scramble(_scramble(ids) + position) * real), sequence)
         else:
             ids = torch.full(shape, -1, device=device)
-            bits = main.float().contiguous().view(torch.int32)
-            if bits.shape[:2] == shape:
-                bits = bits.reshape(*shape, -1) * real[..., None]
-            content = bits.reshape(batch, -1).sum(dim=1)
-        key = _scramble(content[:, None] + _scramble(_scramble(position) + seed)) & (PADDING - 1)
-        return cls(real, position, ids, key.masked_fill(~real, PADDING))
+            content = _content_of_floats(here(call.main), real, sequence)
+        key = _scramble(content + _scramble(_scramble(position) + seed)) & (PADDING - 1)
+        return cls(real, position, sequence, ids, key.masked_fill(~real, PADDING))
+
+
+def grid_shape(call: Call, n_tokens: int) -> tuple[int, int]:
+    """Return the rows and the length in which the stream's tokens lie."""
+    batch = call.batch if n_tokens % call.batch == 0 else 1
+    return batch, n_tokens // batch
 
 
 def smallest(keys: Int[Tensor, " token"], count: int) -> Int[Tensor, " chosen"]:
+    """Return the places of the smallest keys, smallest first."""
     return keys.argsort(stable=True)[:count]
 
 
+def _sum_per_document(values: Int[Tensor, "batch pos"], sequence: Tensor) -> Int[Tensor, "batch pos"]:
+    """Give each token the sum over its document."""
+    totals = values.new_zeros(values.numel()).index_add_(0, sequence.flatten(), values.flatten())
+    return totals[sequence]
+
+
+def _content_of_floats(main: Tensor, real: Tensor, sequence: Tensor) -> Int[Tensor, "batch ..."]:
+    """Hash an input that is not token ids, such as embeddings or an image, by the sum of its bits."""
+    bits = main.float().contiguous().view(torch.int32)
+    if bits.shape[:2] == real.shape:
+        return _sum_per_document(bits.reshape(*real.shape, -1).sum(dim=2) * real, sequence)
+    return bits.reshape(len(real), -1).sum(dim=1, keepdim=True)
+
+
 def _scramble(x: Tensor) -> Tensor:
-    """The SplitMix64 step (Steele, Lea and Flood, 2014), in signed integers that wrap."""
+    """Apply the SplitMix64 step (Steele, Lea and Flood, 2014), in signed integers that wrap."""
     x = x + (0x9E3779B97F4A7C15 - 2**64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1)):
         x = (x ^ ((x >> shift) & (2 ** (64 - shift) - 1))) * factor

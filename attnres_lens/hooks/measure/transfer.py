@@ -1,26 +1,50 @@
-"""A reading's one trip from the device to the host."""
+"""The one trip from the device to the host, which nobody waits for until its values are needed."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-Layout = dict[str, tuple[torch.dtype, torch.Size]]
+from attnres_lens.hooks.core.tensors import all_tensors, map_tensors
+
+Value = TypeVar("Value")
+PackedLayout = dict[str, tuple[torch.dtype, torch.Size]]
+
+
+def value_to_host(value: Value) -> Callable[[], Value]:
+    """Start to copy all tensors inside a value. The returned function waits, and gives it with tensors on the CPU."""
+    arrival = to_host({str(number): tensor for number, tensor in enumerate(all_tensors(value))})
+    skeleton = map_tensors(lambda _: torch.empty(0, device="cpu"), value)  # so that the device's memory is free again
+
+    def wait() -> Value:
+        arrays = arrival()
+        in_order = (torch.from_numpy(arrays[str(number)]) for number in range(len(arrays)))
+        return map_tensors(lambda _: next(in_order), skeleton)
+
+    return wait
 
 
 def to_host(values: Mapping[str, Any]) -> Callable[[], dict[str, np.ndarray]]:
     """Start one copy per device, without waiting. The returned function waits for them, and may run on any thread."""
-    away = {name: it for name, it in values.items() if isinstance(it, Tensor) and it.device.type != "cpu"}
-    here = {name: it for name, it in values.items() if name not in away}
+    by_device: dict[torch.device, dict[str, Tensor]] = {}
+    here = {}
+    for name, value in values.items():
+        if isinstance(value, Tensor) and value.device.type != "cpu":
+            by_device.setdefault(value.device, {})[name] = value
+        else:
+            here[name] = value
     copies = []
-    for device in {it.device for it in away.values()}:
-        packed, layout = pack({name: it for name, it in away.items() if it.device == device})
+    for device, tensors in by_device.items():
+        packed, layout = pack(tensors)
         copies.append((packed.to("cpu", non_blocking=True), layout, _arrival(device)))
 
     def wait() -> dict[str, np.ndarray]:
-        arrays = {name: np.asarray(it.detach().numpy() if isinstance(it, Tensor) else it) for name, it in here.items()}
+        arrays = {
+            name: value.detach().numpy() if isinstance(value, Tensor) else np.asarray(value)
+            for name, value in here.items()
+        }
         for packed, layout, arrived in copies:
             arrived()
             arrays |= unpack(packed, layout)
@@ -29,16 +53,20 @@ def to_host(values: Mapping[str, Any]) -> Callable[[], dict[str, np.ndarray]]:
     return wait
 
 
-def pack(tensors: Mapping[str, Tensor]) -> tuple[Tensor, Layout]:
-    """All as one row of bytes: widest first, so that each starts at a multiple of its element size."""
+def pack(tensors: Mapping[str, Tensor]) -> tuple[Tensor, PackedLayout]:
+    """Return all as one row of bytes, widest first, so that each starts at a multiple of its element size."""
     ordered = dict(sorted(tensors.items(), key=lambda pair: -pair[1].element_size()))
-    packed = torch.cat([it.detach().contiguous().view(-1).view(torch.uint8) for it in ordered.values()])
-    return packed, {name: (it.dtype, it.shape) for name, it in ordered.items()}
+    rows = [tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in ordered.values()]
+    return torch.cat(rows), {name: (tensor.dtype, tensor.shape) for name, tensor in ordered.items()}
 
 
-def unpack(packed: Tensor, layout: Layout) -> dict[str, np.ndarray]:
-    parts = dict(zip(layout, packed.split([it.numel() * dtype.itemsize for dtype, it in layout.values()]), strict=True))
-    return {name: parts[name].view(dtype).reshape(shape).numpy() for name, (dtype, shape) in layout.items()}
+def unpack(packed: Tensor, layout: PackedLayout) -> dict[str, np.ndarray]:
+    """Undo `pack`, on the host."""
+    parts = packed.split([shape.numel() * dtype.itemsize for dtype, shape in layout.values()])
+    return {
+        name: part.view(dtype).reshape(shape).numpy()
+        for part, (name, (dtype, shape)) in zip(parts, layout.items(), strict=True)
+    }
 
 
 def _arrival(device: torch.device) -> Callable[[], None]:

@@ -6,6 +6,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 MAX_QUEUED = 4
 
@@ -28,15 +29,16 @@ class Jobs:
     """
 
     def __init__(self, background: bool) -> None:
-        self._background = background
+        self.background = background
         self._replies: deque[Callable[[], None]] = deque()
         self._queue: queue.Queue[Callable[[], None] | None] = queue.Queue(MAX_QUEUED)
         self._thread = threading.Thread(target=self._work, name="attnres-lens", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Callable[[], None]) -> None:
+    def submit(self, job: Callable[[], None], wait: bool = True) -> None:
+        """Queue a job. With `wait` off, it is not waited for even when jobs are not in the background."""
         self._queue.put(job)
-        if not self._background:
+        if wait and not self.background:
             self._queue.join()
 
     def reply(self, action: Callable[[], None]) -> None:
@@ -44,15 +46,17 @@ class Jobs:
         self._replies.append(action)
 
     def deliver(self) -> None:
+        """On the training thread: do what the jobs have asked for."""
         while self._replies:
             self._replies.popleft()()
 
     def drain(self) -> None:
+        """Wait for all jobs, and end the thread."""
         self._queue.put(None)
         self._thread.join()
 
     def _work(self) -> None:
-        while (job := self._queue.get()) is not None:
+        for job in iter(self._queue.get, None):
             self._run(job)
             del job  # it holds a step's tensors
             self._queue.task_done()
@@ -61,9 +65,8 @@ class Jobs:
         try:
             job()
         except Exception as error:
-            caught = error
+            self.reply(partial(_raise, error))
 
-            def throw() -> None:
-                raise caught
 
-            self.reply(throw)
+def _raise(error: Exception) -> None:
+    raise error

@@ -1,166 +1,174 @@
-"""The recorder's half that runs off the device: from each rank's reading to a committed record."""
+"""The recorder's half that runs off the device: from each rank's report to a record in the run."""
 
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 import xarray as xr
 
 from attnres_lens.errors import InputError
+from attnres_lens.files import PathLike
+from attnres_lens.hooks.core.parameters import digest_of_sample
+from attnres_lens.hooks.core.tensors import map_tensors
 from attnres_lens.hooks.core.wiring import Wiring
-from attnres_lens.hooks.measure.meter import Options, Reading, with_arrays
-from attnres_lens.hooks.measure.summary import complaints, summarise
-from attnres_lens.hooks.measure.transfer import to_host
-from attnres_lens.hooks.recording.ranks import merge
+from attnres_lens.hooks.measure.complaints import complaints
+from attnres_lens.hooks.measure.gradients import GradientNorms
+from attnres_lens.hooks.measure.labelling import label
+from attnres_lens.hooks.measure.merging import merge
+from attnres_lens.hooks.measure.options import MeasureOptions
+from attnres_lens.hooks.recording.lost_step import LostStep, describe_fault
 from attnres_lens.hooks.recording.retrying_writer import RetryingWriter
+from attnres_lens.hooks.recording.step_order import StepPlace
+from attnres_lens.hooks.recording.step_report import StepReport
 from attnres_lens.hooks.recording.token_counter import TokenCounter
 from attnres_lens.store import RunWriter, open_run
 
 
-@dataclass(frozen=True)
-class Part:
-    """What one rank found in one step."""
-
-    reading: Reading | None = None
-    training: Mapping[str, Any] | None = None
-    """Of the training batch: gradient norms, and counts of tokens."""
-    fault: str | None = None
-
-    @classmethod
-    def failed(cls, fault: Exception) -> "Part":
-        return cls(fault=f"{type(fault).__name__}: {fault}")
-
-    def leave_device(self) -> Callable[[], "Part"]:
-        """Start the copy to the host. The returned function waits for it, and never raises: other ranks wait for us."""
-        training = {f"training:{name}": it for name, it in (self.training or {}).items()}
-        try:
-            arrival = to_host(training | (self.reading.arrays if self.reading else {}))
-        except RuntimeError as fault:
-            return partial(Part.failed, fault)
-        reading, fault_text = self.reading and replace(self.reading, arrays={}), self.fault
-
-        def wait() -> Part:
-            try:
-                arrays = arrival()
-            except RuntimeError as error:
-                return Part.failed(error)
-            on_host = {name.removeprefix("training:"): arrays.pop(name) for name in training}
-            return Part(reading and replace(reading, arrays=arrays), on_host, fault_text)
-
-        return wait
-
-
-@dataclass(frozen=True)
-class Clock:
-    """Where a step stands among those that the loop has gone through."""
-
-    step: int
-    first_step: int
-    consecutive: bool
-    tokens_seen: float | None
-
-
 class RecordBuilder:
+    """Opens the run, and makes each step's record from the ranks' reports. It exists on the writing rank only.
+
+    Args:
+        path: Of the run.
+        attrs: The attributes of a new run. A resumed one must be of the same model.
+        options: How the model is measured.
+        wiring: As the user or the model declared it.
+        resume: Continue the run if there is one.
+        tell: Warns of a topic with a message.
+    """
+
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: PathLike,
         attrs: Mapping[str, Any],
-        options: Options,
+        options: MeasureOptions,
         wiring: Wiring | None,
         resume: bool,
         tell: Callable[[str, str], None],
     ) -> None:
         self._options, self._tell = options, tell
-        self._probed = attrs["data"]["kind"] != "training batches"
-        self._tally = TokenCounter()
-        writer = RunWriter(path, attrs, token_slots=0 if self._probed else options.tokens, resume=resume)
-        self.outbox = RetryingWriter(writer, tell)
-        if writer.resumed:
+        self._has_probe = attrs["data"]["kind"] != "training batches"
+        self._counter = TokenCounter()
+        self.run = RunWriter(path, attrs, token_slots=0 if self._has_probe else options.tokens, resume=resume)
+        self.writer = RetryingWriter(self.run, tell)
+        if self.run.resumed:
             try:
-                self._require_same(attrs, wiring)
+                self._require_same_model(attrs, wiring)
             except InputError:
-                writer.close(None)
+                self.run.close(None)
                 raise
+            self._warn_of_changes(attrs)
+            if "loss_name" in attrs:
+                self.run.attrs["loss_name"] = attrs["loss_name"]
 
-    def _require_same(self, attrs: Mapping[str, Any], wiring: Wiring | None) -> None:
-        path, stored = self.outbox.writer.path, self.outbox.writer.attrs
-        old, new = stored.get("model", {}), attrs["model"]
-        old_size = stored.get("wiring", {}).get("block_size", wiring and wiring.block_size)
+    def _require_same_model(self, attrs: Mapping[str, Any], wiring: Wiring | None) -> None:
+        old, new = self.run.attrs.get("model", {}), attrs["model"]
+        refusal = f"Cannot resume {self.run.path} with another model"
         if old.get("architecture") != new["architecture"]:
             raise InputError(
-                f"Cannot resume {path} with another model: it recorded a {old.get('class')} of "
-                f"{old.get('n_parameters')} parameters, and this {new['class']} has {new['n_parameters']}, "
-                "with other names or shapes."
+                f"{refusal}: it recorded a {old.get('class')} of {old.get('n_parameters')} parameters, and this "
+                f"{new['class']} has {new['n_parameters']}, with other names or shapes."
             )
-        if wiring is not None and wiring.complete and old_size != wiring.block_size:
-            raise InputError(
-                f"Cannot resume {path} with another model: its block size is {old_size}, and this one's is "
-                f"{wiring.block_size}."
-            )
-        changed = [it for it in ("tokens", "seed", "grads") if stored["measurement"][it] != attrs["measurement"][it]]
-        changed += ["probe"] if stored["data"].get("digest") != attrs["data"].get("digest") else []
+        if wiring is not None and wiring.complete:
+            old_size = self.run.attrs.get("wiring", {}).get("block_size", wiring.block_size)
+            if old_size != wiring.block_size:
+                raise InputError(f"{refusal}: its block size is {old_size}, and this one's is {wiring.block_size}.")
+
+    def _warn_of_changes(self, attrs: Mapping[str, Any]) -> None:
+        old, new = self.run.attrs["measurement"], attrs["measurement"]
+        changed = [option for option in ("tokens", "seed", "grads") if old[option] != new[option]]
+        if self.run.attrs["data"].get("digest") != attrs["data"].get("digest"):
+            changed.append("probe")
         if changed:
-            self._tell(
-                "changed", f"{path} was recorded with another {', '.join(changed)}, so its curves may jump here."
-            )
+            message = f"{self.run.path} was recorded with another {', '.join(changed)}, so its curves may jump here."
+            self._tell("changed", message)
 
     def begin(self, step: int) -> None:
-        """The loop's first step. In a resumed run, it replaces that step and all later ones."""
-        if not self.outbox.writer.resumed:
+        """Note the loop's first step. In a resumed run, it replaces that step and all later ones."""
+        if not self.run.resumed:
             return
-        self.outbox.replace_from(step)
-        depth = open_run(self.outbox.writer.path).children.get("depth")
-        if depth is not None and (count := int(np.searchsorted(depth["step"], step))):
-            last = depth.to_dataset()[["tokens_seen", "n_tokens"]].isel(step=count - 1)
-            self._tally = TokenCounter(
-                int(last["step"]), float(last["tokens_seen"]), None if self._probed else float(last["n_tokens"])
-            )
+        self.writer.replace_from(step)
+        depth = open_run(self.run.path).children.get("depth")
+        n_kept = 0 if depth is None else int(np.searchsorted(depth["step"], step))
+        if depth is not None and n_kept:
+            last = depth.to_dataset()[["tokens_seen", "n_tokens"]].isel(step=n_kept - 1)
+            size = None if self._has_probe else float(last["n_tokens"])
+            self._counter = TokenCounter(int(last["step"]), float(last["tokens_seen"]), size)
 
-    def record(self, clock: Clock, parts: Sequence[Part]) -> xr.Dataset | None:
+    def add(self, place: StepPlace, reports: Sequence[StepReport]) -> xr.Dataset | None:
         """Make the step's record and queue it. If any rank failed, the step is marked missing."""
-        fault = next((it.fault for it in parts if it.fault), None)
+        fault = next((report.fault for report in reports if report.fault), None)
         if fault is None:
             try:
-                record = self._summarise(clock, parts)
+                record = self._build(place, reports)
             except Exception as error:
-                fault = Part.failed(error).fault or ""
+                fault = describe_fault(error)
             else:
-                self.outbox.add_record(clock.step, record)
+                self.writer.add_record(place.step, record)
                 return record
-        self._tell(f"fault {fault[:40]}", f"Step {clock.step} is not recorded, and training goes on. {fault}")
-        self.outbox.mark_missing(clock.step)
+        self._tell(f"fault {fault[:40]}", f"Step {place.step} is not recorded, and training goes on. {fault}")
+        self.writer.mark_missing(place.step)
         return None
 
-    def _summarise(self, clock: Clock, parts: Sequence[Part]) -> xr.Dataset:
-        readings = [it.reading for it in parts if it.reading]
-        reading = readings[0] if self._probed else merge(readings)
-        training = [it.training or {} for it in parts]
-        blank = np.full(len(reading.wiring.sources), np.nan)
-        norms = [it.get("param_grad_norm", blank) for it in training]
-        found = {"train_grad_norm": norms[0], "overflow": any(it.get("overflow", False) for it in training)}
-        if not all(np.allclose(it, norms[0], rtol=1e-3, atol=0, equal_nan=True) for it in norms):
-            self._tell("ranks", "The ranks' gradients differ after the backward pass, so their norms are NaN.")
-            found["train_grad_norm"] = blank
-            if not self._probed:
-                found["param_grad_norm"] = blank
-                found |= {name: np.nan * it for name, it in reading.arrays.items() if name == "query_grad_norm"}
-        if self._options.grads and "param_grad_norm" not in training[0]:
-            self._tell(
-                "backward", f"No backward pass ran inside rec.step({clock.step}), so it has no training gradients."
-            )
-
-        if self._probed:
-            size, slots = (sum(float(it.get(name, math.nan)) for it in training) for name in ("n_real", "n_slots"))
-        else:
-            size, slots = float(reading.arrays["all/real"].sum()), len(reading.arrays["all/real"])
-        counted = self._tally.before(clock.step, size, size != slots, clock.first_step, clock.consecutive)
-        found["tokens_seen"] = counted if clock.tokens_seen is None else clock.tokens_seen
-
-        record = summarise(with_arrays(reading, **found), self._options, {})
-        for topic, complaint in complaints(record, reading.width).items():
-            self._tell(topic, f"Step {clock.step}: {complaint}")
+    def _build(self, place: StepPlace, reports: Sequence[StepReport]) -> xr.Dataset:
+        if any(report.step != place.step for report in reports):
+            raise LostStep("The ranks are not at the same step.")
+        own = reports[0]
+        assert own.measured is not None and own.weights_sample is not None
+        parts = [report.measured.measurement for report in reports if report.measured is not None]
+        measured = replace(own.measured, measurement=merge(parts, self._options.tokens))
+        training = self._training_norms(reports, like=measured.norms)
+        if not self._has_probe and not own.is_final:
+            if any(report.training and report.training.were_zeroed for report in reports):
+                raise LostStep("Gradients were set to zero inside the step, so what was trained on cannot be known.")
+            measured = replace(measured, norms=training)
+        gradients = [report.training for report in reports if report.training is not None]
+        further = {
+            "train_grad_norm": training.of_sources.double().numpy(),
+            "train_head_grad_norm": float(training.of_head),
+            "train_model_grad_norm": float(training.of_model),
+            "overflow": any(part.is_scaled and bool(part.norms.overflow) for part in gradients),
+            "tokens_seen": self._tokens_seen(place, reports),
+            "sample_fingerprint": np.array(digest_of_sample(own.weights_sample), object),
+        }
+        record = label(measured, self._options, further, {})
+        for topic, complaint in complaints(record, measured.measurement, self._options).items():
+            self._tell(topic, f"Step {place.step}: {complaint}")
+        if own.replay_reason is not None:
+            self.run.attrs["replayed"] = own.replay_reason
         return record
+
+    def _training_norms(self, reports: Sequence[StepReport], like: GradientNorms) -> GradientNorms:
+        """Return the norms of the training batch's gradient, or NaN with a warning where they are not known."""
+        unknown = map_tensors(lambda norm: torch.full(norm.shape, math.nan), like)
+        own = reports[0]
+        if own.training is None:
+            if self._options.grads and not own.is_final:
+                message = f"No backward pass ran inside rec.step({own.step}), so it has no training gradients."
+                self._tell("backward", message)
+            return unknown
+        norms = own.training.norms
+        for report in reports:
+            if report.training is None or not _agree(report.training.norms, norms):
+                self._tell("ranks", "The ranks' gradients differ after the backward pass, so their norms are NaN.")
+                return unknown
+            if report.training.are_partial:
+                message = "The optimizer used up gradients between micro-batches, so the norms of their sum are NaN."
+                self._tell("partial", message)
+                return unknown
+        return norms
+
+    def _tokens_seen(self, place: StepPlace, reports: Sequence[StepReport]) -> float:
+        if reports[0].is_final:
+            size = n_slots = self._counter.last_size or math.nan
+        else:
+            size = sum(math.nan if report.size is None else float(report.size.n_real) for report in reports)
+            n_slots = sum(math.nan if report.size is None else report.size.n_slots for report in reports)
+        counted = self._counter.before(place, size, is_padded=size != n_slots)
+        return counted if place.tokens_seen is None else place.tokens_seen
+
+
+def _agree(first: GradientNorms, second: GradientNorms) -> bool:
+    return torch.allclose(first.of_sources, second.of_sources, rtol=1e-3, atol=0, equal_nan=True)

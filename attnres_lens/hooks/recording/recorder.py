@@ -1,9 +1,8 @@
-"""Recording a training run."""
+"""`Recorder`, which records a model while somebody else's loop trains it."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict, is_dataclass
 from functools import partial
 from types import TracebackType
@@ -12,22 +11,25 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from attnres_lens.analysis import headline
-from attnres_lens.errors import InputError, LensError, LensWarning, require_count
-from attnres_lens.hooks.core import parameters, sharding
-from attnres_lens.hooks.core.calls import Call, unwrap
-from attnres_lens.hooks.core.inputs import Batch, Inputs, find_tokenizer, prepare
-from attnres_lens.hooks.core.model_state import compile_in_use, eager
+from attnres_lens.errors import InputError, LensWarning, require_count
+from attnres_lens.files import PathLike
+from attnres_lens.hooks.core import parameters
+from attnres_lens.hooks.core.calls import unwrap
+from attnres_lens.hooks.core.inputs import Inputs, find_tokenizer, prepare
 from attnres_lens.hooks.core.wiring import Wiring
-from attnres_lens.hooks.discovery.resolution import declared, resolve
 from attnres_lens.hooks.measure import provenance
-from attnres_lens.hooks.measure.meter import Meter, Options, Reading, with_arrays
-from attnres_lens.hooks.measure.probing import probe as run_probe
-from attnres_lens.hooks.recording.jobs import Jobs, at_exit
-from attnres_lens.hooks.recording.logbook import Arrival, Logbook
+from attnres_lens.hooks.measure.options import MeasureOptions
+from attnres_lens.hooks.measure.statistics import OwnStatistics, StatisticTable
+from attnres_lens.hooks.recording.jobs import at_exit
+from attnres_lens.hooks.recording.lost_step import LostStep
 from attnres_lens.hooks.recording.ranks import Ranks
-from attnres_lens.hooks.recording.record_builder import Clock, Part, RecordBuilder
-from attnres_lens.hooks.recording.watching import Gradients, Passes
+from attnres_lens.hooks.recording.record_builder import RecordBuilder
+from attnres_lens.hooks.recording.run_feed import OnRecord, RunFeed
+from attnres_lens.hooks.recording.step_masks import StepMasks
+from attnres_lens.hooks.recording.step_order import StepOrder
+from attnres_lens.hooks.recording.step_report import StepReport
+from attnres_lens.hooks.recording.step_watcher import StepWatcher
+from attnres_lens.hooks.recording.watched_model import WatchedModel
 
 
 class Recorder:
@@ -42,33 +44,42 @@ class Recorder:
                 optimizer.step()
                 optimizer.zero_grad()
 
-    A mistake in the set-up is an error by the first record. After that, a failed measurement or write only warns.
+    If the recorder cannot measure the model, it raises an error on the first recorded step. Later problems only warn,
+    so they never stop a long run.
 
     Args:
+        model: The model that the loop calls.
+        path: Where to write the run, as `NAME.zarr`.
         every: Record the steps that are multiples of this.
         probe: Measure this fixed input, in eval mode, instead of the training batch.
         scaler: The loop's `GradScaler`, whose scale is divided out.
         resume: Continue the run at `path` if there is one. Its records from the loop's first step on are set aside.
         config: The training's settings, stored with the run.
         on_record: Called as `on_record(step, scalars)` with each record's headline numbers, on the writing rank.
-        background: Write on a thread; by default, if the model is not on the CPU.
+        background: Do not wait for records to be written. By default, if the model is not on the CPU.
         distributed: Under `torch.distributed`, every rank makes a recorder and rank 0 writes. False: this one is alone.
-        per_token, tokenizer, grads, tokens, seed, loss, wiring: As in `capture`; `loss` is the probe's.
+        loss_name: Which of the logged scalars is the training loss, if its name does not say so.
+        replay: Put no hook inside the training's passes, and measure by running them again. By default this is done
+            where running eagerly is unsafe: with FlexAttention, and with CUDA graphs.
+        per_token, tokenizer, grads, tokens, seed, loss, wiring, statistics, stack: As in `capture`. `loss` is the
+            probe's.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        path: str | os.PathLike[str],
+        path: PathLike,
         every: int = 100,
         *,
         probe: Inputs | None = None,
         scaler: Any = None,
         resume: bool = False,
         config: Any = None,
-        on_record: Callable[[int, dict[str, float]], Any] | None = None,
+        on_record: OnRecord | None = None,
         background: bool | None = None,
         distributed: bool = True,
+        loss_name: str | None = None,
+        replay: bool | None = None,
         per_token: bool = False,
         tokenizer: Any = None,
         grads: bool = True,
@@ -76,41 +87,39 @@ class Recorder:
         seed: int = 0,
         loss: Callable[[Any, Any], Tensor] | None = None,
         wiring: Wiring | None = None,
+        statistics: OwnStatistics | None = None,
+        stack: str | None = None,
     ) -> None:
         require_count("every", every)
-        self._model = model = unwrap(model)
-        tokenizer = find_tokenizer(model, probe) if tokenizer is None else tokenizer
-        self._options = Options(
-            per_token=per_token, tokenizer=tokenizer, grads=grads, tokens=tokens, seed=seed, loss=loss
+        if not isinstance(loss_name, str | None):
+            raise InputError(f"loss_name must be the name of a logged scalar; got {loss_name!r}.")
+        model = unwrap(model)
+        options = MeasureOptions(
+            per_token=per_token,
+            tokenizer=find_tokenizer(model, probe) if tokenizer is None else tokenizer,
+            grads=grads,
+            tokens=tokens,
+            seed=seed,
+            loss=loss,
+            statistics=StatisticTable(statistics),
         )
-        self._every, self._probe, self._scaler, self._on_record = every, probe, scaler, on_record
-        self._declared = declared(model, wiring)
-        self._wiring: Wiring | None = None
-        self._batch: Batch | None = None
-        self._first_step: int | None = None
-        self._last_step, self._last_record, self._consecutive = -1, -1, True
-        self._logbook = Logbook()
-        self._told: set[str] = set()
-        self._inside = self._closed = False
+        if loss is not None and probe is None:
+            message = "loss= is the probe's loss, and there is no probe=. Gradients are of the loop's own loss."
+            warnings.warn(message, LensWarning, stacklevel=2)
+        self._model = WatchedModel(model, options, probe, wiring, stack, replay)
+        self._every, self._scaler = every, scaler
+        self._order = StepOrder()
+        self._unfinished: tuple[int, LostStep] | None = None
+        self._versions_at_first_record: list[int] = []
+        self._is_set_up = self._is_inside = self._is_closed = False
 
-        data = {"kind": "training batches"}
-        if probe is not None:
-            data = provenance.describe_data(prepare(model, probe, tokenizer).call, probe)
-        attrs = provenance.describe(model, self._options, data)
-        attrs["config"] = asdict(config) if is_dataclass(config) and not isinstance(config, type) else config or {}
-        attrs["measurement"] |= {"every": every, "torch_seed": torch.initial_seed()}
+        attrs = _run_attributes(self._model, every, config, loss_name)
+        if background is None:
+            background = parameters.device_of(model).type != "cpu"
         self._ranks = Ranks(distributed)
-        self._jobs = Jobs(self._device.type != "cpu" if background is None else background)
-        self._scribe, refusal = None, None
-        try:
-            if self._ranks.writes:
-                self._scribe = RecordBuilder(path, attrs, self._options, self._declared, resume, self._tell)
-        except (LensError, OSError) as error:
-            refusal = error
-        if refusal := self._ranks.share(refusal):
-            self._jobs.drain()
-            raise refusal
-        self._forget = at_exit(partial(self._end, "interrupted"))
+        open_run = partial(RecordBuilder, path, attrs, options, self._model.declared_wiring, resume)
+        self._feed = RunFeed(self._ranks, open_run, background, on_record)
+        self._cancel_end_at_exit = at_exit(partial(self._end, "interrupted"))
 
     @contextmanager
     def step(
@@ -123,51 +132,46 @@ class Recorder:
     ) -> Iterator[None]:
         """Frame the forward and backward passes of one optimizer step, whose losses add up to the step's mean loss.
 
+        If the block raises, the step may be tried again. If the loop goes on to another, it is listed as missing.
+
         Args:
+            step: The number of optimizer steps taken so far.
             mask: Which tokens are real, if the model's call has no `attention_mask`: all the step's rows in order,
                 or one mask per micro-batch.
             tokens_seen: Tokens trained on before this step, where the recorder cannot count them.
             force: Record this step although it is not due.
         """
         step = self._admit(step)
-        due = force or step % self._every == 0
-        if self._first_step is None:
-            self._first_step = step
-            if self._scribe is not None:
-                self._jobs.submit(partial(self._scribe.begin, step))
-        if self._inside or step < self._first_step or (due and step <= self._last_record):
-            raise InputError(
-                f"Step {step} cannot be recorded after step {self._last_record}. Enter rec.step once per optimizer "
-                "step, around all its micro-batches; to go back to an earlier step, make a Recorder with resume=True."
-            )
-        self._consecutive &= self._last_step in (-1, step - 1)
-        self._last_step = step
-        if not due:
+        is_due = self._begin(step, is_due=force or step % self._every == 0)
+        if not is_due:
             yield
+            self._order.complete(step)
             return
-        is_first, self._last_record, self._inside = self._last_record < 0, step, True
+        watcher = StepWatcher(self._model, None if mask is None else StepMasks(mask), self._scaler, self._ranks.writes)
+        self._is_inside = True
         try:
-            with ExitStack() as hooks:
-                finish = self._watch(hooks, mask, is_first)
+            with watcher.watched():
                 yield
+        except BaseException as error:
+            self._unfinished = step, LostStep(f"The loop raised {type(error).__name__}, and did not try it again.")
+            raise
         finally:
-            self._inside = False
-        part = finish()
-        clock = Clock(step, self._first_step or 0, self._consecutive, tokens_seen)
-        self._jobs.submit(partial(self._write, clock, part.leave_device(), self._logbook.take()))
-        self._jobs.deliver()
+            self._is_inside = False
+        self._record(step, partial(watcher.report, step), tokens_seen)
 
     def log(self, step: int, /, **scalars: Any) -> None:
-        """Store numbers or one-value tensors under a step, without waiting for the device. Only rank 0's are kept."""
-        step = self._admit(step)
-        self._logbook.add(step, scalars, keep=self._ranks.writes)
-        if self._ranks.writes and self._logbook.is_due:
-            # The newest step waits, so that the one before it can still be logged.
-            self._flush(self._logbook.take(but_newest=True))
+        """Store scalars under a step, without waiting for the device. Only rank 0's are kept.
+
+        Args:
+            step: The step that they belong to.
+            scalars: Numbers or one-value tensors, by name.
+        """
+        self._feed.log(self._admit(step), scalars)
 
     def flush(self) -> None:
         """Send the scalars logged so far on their way to the run. It also happens with each record, and every 5 s."""
-        self._flush(self._logbook.take())
+        self._feed.flush()
+        self._feed.deliver()
 
     def close(self) -> None:
         """Write all that is waiting, and mark the run finished. Leaving the `with` block does this."""
@@ -179,115 +183,101 @@ class Recorder:
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         self._end("finished" if kind is None else "interrupted")
 
-    @property
-    def _device(self) -> torch.device:
-        return next(self._model.parameters(), torch.empty(0)).device
-
     def _admit(self, step: int) -> int:
-        if self._closed:
+        if self._is_closed:
             raise InputError("This recorder is closed. To go on with its run, make a Recorder with resume=True.")
         require_count("The step", step, least=0)
-        self._jobs.deliver()
+        self._feed.deliver()
         return int(step)
 
-    def _watch(self, hooks: ExitStack, mask: Tensor | Sequence[Tensor] | None, is_first: bool) -> Callable[[], Part]:
-        """Set the hooks of a due step. The returned function collects what they saw."""
-        model, probed = self._model, self._probe is not None
-        is_scaled = self._scaler is not None and self._scaler.is_enabled()
-        scale = self._scaler.scale(torch.ones((), device=self._device)) if is_scaled else None
-        passes = Passes(model, mask, None if probed else partial(self._make_meter, scale))
-        gradients = Gradients(model, lambda: self._wiring, scale)
+    def _begin(self, step: int, is_due: bool) -> bool:
+        """Note that the loop enters a step, and return whether it is to be recorded."""
+        order = self._order
+        if order.first is None:
+            order.first = step
+            self._feed.begin(step)
+        if self._unfinished is not None and self._unfinished[0] == step:
+            self._unfinished, is_due = None, True
+        self._give_up_on_unfinished()
+        if not self._is_inside and not order.is_behind(step, is_due):
+            return is_due
+        message = (
+            f"Step {step} cannot be recorded after step {order.last_recorded}. Enter rec.step once per optimizer "
+            "step, around all its micro-batches; to go back to an earlier step, make a Recorder with resume=True."
+        )
+        if step == order.last_recorded and not self._is_inside and self._is_starting_over():
+            return False
+        if self._is_inside or order.n_recorded <= 1:
+            raise InputError(message)
+        self._feed.tell("order", message)
+        return False
 
-        def attempt(measure: Callable[[], Reading | None]) -> Part:
-            try:
-                return Part(measure())
-            except Exception as fault:
-                if is_first and isinstance(fault, LensError):
-                    raise
-                return Part.failed(fault)
+    def _is_starting_over(self) -> bool:
+        """Return whether the loop has dropped the recorded step's gradients, as after running out of memory later."""
+        weights = list(self._model.module.parameters())
+        has_moved = [weight._version for weight in weights] != self._versions_at_first_record
+        return all(weight.grad is None for weight in weights) and (self._order.n_recorded > 1 or not has_moved)
 
-        # The probe comes first: between micro-batches, FSDP2 may hold gradients that are not yet reduced.
-        probe = attempt(self._read_probe) if probed else None
-        if not probed:
-            hooks.enter_context(eager())
-        if not (probed and compile_in_use()):
-            hooks.enter_context(passes.watched())
-        hooks.enter_context(gradients.watched())
+    def _give_up_on_unfinished(self) -> None:
+        if self._unfinished is not None:
+            step, reason = self._unfinished
+            self._unfinished = None
+            self._order.last_recorded = step
+            self._feed.add_report(self._order.place(step), StepReport.failed(step, reason))
 
-        def finish() -> Part:
-            part = probe or attempt(partial(self._read_passes, passes, gradients))
-            training: dict[str, Any] = {
-                it: gradients.found[it] for it in ("param_grad_norm", "overflow") if gradients.found
-            }
-            if not is_scaled:
-                training.pop("overflow", None)
-            if passes.n_real and not passes.fault:
-                training |= {"n_real": sum(passes.n_real), "n_slots": passes.n_slots}
-            return Part(part.reading, training, part.fault)
-
-        return finish
-
-    def _resolve(self, call: Call) -> Wiring:
-        self._wiring = self._wiring or resolve(self._model, call, self._declared)
-        return self._wiring
-
-    def _make_meter(self, scale: parameters.Scale, call: Call) -> Meter:
-        return Meter(self._model, self._resolve(call), self._options, scale)
-
-    def _read_probe(self) -> Reading | None:
-        assert self._probe is not None
-        # Prepared at the first record, since a trainer may move the model after the recorder is made.
-        batch = self._batch = self._batch or prepare(self._model, self._probe, self._options.tokenizer)
-        wiring = self._resolve(batch.call)
-        if not self._ranks.writes and not sharding.is_sharded(self._model):
-            return None
-        reading = run_probe(self._model, batch, wiring, self._options)
-        return reading if self._ranks.writes else None
-
-    def _read_passes(self, passes: Passes, gradients: Gradients) -> Reading:
-        if fault := passes.fault or gradients.fault or (passes.meter and passes.meter.fault):
-            raise fault
-        if passes.meter is None or not passes.meter.passes:
-            raise InputError(
-                "The model was not called with gradients on inside rec.step. Call the module that the recorder was "
-                "given, as model(...) and not model.forward(...), or record with probe=."
-            )
-        found = gradients.found or parameters.gradients(self._model, passes.meter.wiring, lambda _: None)
-        return with_arrays(passes.meter.read(), **found)
-
-    def _flush(self, scalars: Arrival) -> None:
-        self._jobs.submit(partial(self._send, scalars, self._first_step is not None))
-        self._jobs.deliver()
-
-    def _write(self, clock: Clock, arrival: Callable[[], Part], scalars: Arrival) -> None:
-        parts = self._ranks.gather(arrival())
-        if self._scribe is not None:
-            record = self._scribe.record(clock, parts)
-            self._send(scalars)
-            if record is not None and self._on_record is not None:
-                self._jobs.reply(partial(self._on_record, clock.step, headline(record)))
-
-    def _send(self, scalars: Arrival, begun: bool = True) -> None:
-        """Before the loop's first step, a resumed run does not know yet which of its rows will be replaced."""
-        if self._scribe is not None:
-            self._scribe.outbox.add_scalars(scalars())
-            if begun or not self._scribe.outbox.writer.resumed:
-                self._scribe.outbox.send()
-
-    def _tell(self, topic: str, message: str) -> None:
-        """Warn once of each kind of trouble."""
-        if topic not in self._told:
-            self._told.add(topic)
-            self._jobs.reply(partial(warnings.warn, message, LensWarning, stacklevel=2))
+    def _record(self, step: int, make_report: Callable[[], StepReport], tokens_seen: float | None = None) -> None:
+        """Send the step's report, or the reason why there is none. A fault of the set-up is raised as well."""
+        self._order.complete(step, recorded=True)
+        if self._order.n_recorded == 1:
+            self._versions_at_first_record = [weight._version for weight in self._model.module.parameters()]
+        place = self._order.place(step, tokens_seen)
+        try:
+            report = make_report()
+            if not self._is_set_up:
+                _require_working_statistics(report)
+            self._is_set_up = True
+        except Exception as fault:
+            report = StepReport.failed(step, fault)
+            if not self._is_set_up and not isinstance(fault, LostStep | torch.OutOfMemoryError | MemoryError):
+                raise
+        self._feed.add_report(place, report)
+        self._feed.deliver()
 
     def _end(self, state: str) -> None:
-        if self._closed:
+        if self._is_closed:
             return
-        self._closed = True
-        self._forget()
-        if self._scribe is not None:
-            outbox, scalars = self._scribe.outbox, self._logbook.take()
-            self._jobs.submit(lambda: outbox.add_scalars(scalars()))
-            self._jobs.submit(partial(outbox.close, state))
-        self._jobs.drain()
-        self._jobs.deliver()
+        self._is_closed = True
+        self._cancel_end_at_exit()
+        attrs = {}
+        try:
+            if state == "finished":
+                self._give_up_on_unfinished()
+                attrs = self._final_weights()
+        finally:
+            # After a failure the other ranks may be gone, so they are not waited for.
+            self._feed.close(state, None if self._unfinished is None else self._unfinished[0], attrs)
+
+    def _final_weights(self) -> dict[str, Any]:
+        """Return the attribute by which an ablation of the trained model finds its step."""
+        if self._order.last_completed < 0 or not self._ranks.writes:
+            return {}
+        fingerprint = parameters.sample_fingerprint(self._model.module)
+        return {"final_weights": {"step": self._order.last_completed + 1, "sample_fingerprint": fingerprint}}
+
+
+def _run_attributes(model: WatchedModel, every: int, config: Any, loss_name: str | None) -> dict[str, Any]:
+    data = {"kind": "training batches"}
+    if model.probe is not None:
+        data = provenance.describe_data(prepare(model.module, model.probe, model.options.tokenizer).call, model.probe)
+    attrs = provenance.describe(model.module, model.options, data)
+    attrs["config"] = asdict(config) if is_dataclass(config) and not isinstance(config, type) else config or {}
+    attrs["measurement"] |= {"every": every, "torch_seed": torch.initial_seed()}
+    if loss_name is not None:
+        attrs["loss_name"] = loss_name
+    return attrs
+
+
+def _require_working_statistics(report: StepReport) -> None:
+    if report.measured is not None:
+        for failure in report.measured.measurement.failed_statistics.values():
+            raise InputError(failure)

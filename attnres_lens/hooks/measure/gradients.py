@@ -1,0 +1,139 @@
+"""The norms of the parameters' gradients, and the effective queries."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+
+from attnres_lens.hooks.core import parameters, sharding
+from attnres_lens.hooks.core.parameters import NamedVector
+from attnres_lens.hooks.core.tensors import at_least_float32
+from attnres_lens.hooks.core.wiring import Reader, Wiring
+
+#: The factor on the loss, where there is one.
+LossScale = float | Tensor | None
+
+
+def unscaled(grad: Tensor, scale: LossScale) -> Tensor:
+    """Divide the loss scale out. This comes before any squaring, since a scale can grow until the squares overflow."""
+    if scale is None:
+        return grad
+    return at_least_float32(grad) / (scale.to(grad.device) if isinstance(scale, Tensor) else scale)
+
+
+def sum_of_squares(grad: Tensor, scale: LossScale = None) -> Float[Tensor, ""]:
+    """Return the squared norm of this rank's part of a gradient.
+
+    It goes by the norm of each row, since one float32 sum over millions of squares is off in the third digit.
+    """
+    grad = sharding.local(grad)
+    grad = unscaled(grad.coalesce().values() if grad.is_sparse else torch.atleast_1d(grad), scale)
+    dtype = torch.promote_types(grad.dtype, torch.float32)
+    return torch.linalg.vector_norm(grad, dim=-1, dtype=dtype).square().sum()
+
+
+@dataclass(frozen=True)
+class ParameterGradient:
+    """What is kept of one parameter's gradient."""
+
+    square: Float[Tensor, ""]
+    """The squared norm of this rank's part, with the loss scale divided out."""
+    values: Tensor | None = None
+    """The gradient itself, for a part of a query."""
+
+
+@dataclass(frozen=True)
+class GradientNorms:
+    """The norms of one gradient. A part without any gradient has NaN."""
+
+    of_sources: Float[Tensor, " source"]
+    of_head: Float[Tensor, ""]
+    of_model: Float[Tensor, ""]
+    of_queries: Float[Tensor, " reader"] | None
+    overflow: Bool[Tensor, ""]
+
+
+class WiredParameters:
+    """A model's parameters as its wiring groups them, with a copy of the small ones as they are now.
+
+    Under FSDP2, making one is a collective, and so are `copy_vectors` and `norms`.
+
+    Args:
+        model: The model, without wrappers.
+        wiring: Its full table of readers and sources.
+        also: The names of further vectors to copy, beside the queries.
+    """
+
+    def __init__(self, model: nn.Module, wiring: Wiring, also: Iterable[str] = ()) -> None:
+        self.everything = list(model.parameters())
+        self.by_source = parameters.by_source(model, wiring)
+        self._head = parameters.of_head(model, self.by_source[1:])
+        self._readers = wiring.readers
+        self._device = parameters.device_of(model)
+        query_names = [name for reader in wiring.readers for name in reader.query]
+        self._named = {name: NamedVector.find(model, name) for name in [*query_names, *also]}
+        self._in_queries = {self._named[name].parameter for name in query_names}
+        self.copy_vectors()
+
+    def copy_vectors(self) -> None:
+        """Copy the named vectors into `vectors`, so that they are still there when the optimizer has moved."""
+        self.vectors = {name: vector.read() for name, vector in self._named.items()}
+
+    def reduce(self, parameter: Tensor, grad: Tensor, scale: LossScale) -> ParameterGradient:
+        """Return what must be kept of a parameter's gradient, which is `scale` times too large."""
+        values = grad.detach().clone() if parameter in self._in_queries else None
+        return ParameterGradient(sum_of_squares(grad, scale), values)
+
+    def norms(self, gradients: Mapping[Tensor, ParameterGradient], scale: LossScale = None) -> GradientNorms:
+        """Return the norm over each group of parameters. `scale` is the one that `reduce` was given."""
+        # In the model's own order, which is the same on every rank.
+        local = {parameter: gradients[parameter].square for parameter in self.everything if parameter in gradients}
+        squares = sharding.sum_over_shards(local)
+
+        def norm(group: list[nn.Parameter]) -> Tensor:
+            known = [squares[parameter].to(self._device) for parameter in group if parameter in squares]
+            return torch.stack(known).sum().sqrt() if known else torch.full((), math.nan, device=self._device)
+
+        of_queries = None
+        if self._in_queries:
+            of_queries = torch.stack([self._query_norm(reader, gradients, scale) for reader in self._readers])
+        of_model = norm(self.everything)
+        return GradientNorms(
+            of_sources=torch.stack([norm(group) for group in self.by_source]),
+            of_head=norm(self._head),
+            of_model=of_model,
+            of_queries=of_queries,
+            overflow=~of_model.isfinite() & bool(squares),
+        )
+
+    def queries(self) -> Float[Tensor, "reader channel"] | None:
+        """Return each reader's effective query, NaN for a reader without one, or None if no reader has one."""
+        found = {
+            index: reader.query_scale * self._factors(reader).prod(dim=0).to(self._device)
+            for index, reader in enumerate(self._readers)
+            if reader.query
+        }
+        if not found:
+            return None
+        blank = torch.full_like(next(iter(found.values())), math.nan)
+        return torch.stack([found.get(index, blank) for index in range(len(self._readers))])
+
+    def _factors(self, reader: Reader) -> Float[Tensor, "factor d"]:
+        return torch.stack([self.vectors[name] for name in reader.query])
+
+    def _query_norm(self, reader: Reader, gradients: Mapping[Tensor, ParameterGradient], scale: LossScale) -> Tensor:
+        if not reader.query:
+            return torch.full((), math.nan, device=self._device)
+        factors = self._factors(reader)
+        # With q = a ⊙ b, ∂/∂a = ∂/∂q ⊙ b and the reverse. Pooling them recovers ∂/∂q even where one factor is zero.
+        pooled, weight = torch.zeros_like(factors[0]), torch.zeros_like(factors[0])
+        for index, name in enumerate(reader.query):
+            vector = self._named[name]
+            if vector.parameter in gradients:
+                grad = unscaled(vector.read(gradients[vector.parameter].values), scale)
+                others = reader.query_scale * factors[:index].prod(dim=0) * factors[index + 1 :].prod(dim=0)
+                pooled, weight = pooled + grad * others, weight + others.square()
+        return (pooled / weight).norm().to(self._device)

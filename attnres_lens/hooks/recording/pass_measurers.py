@@ -1,0 +1,123 @@
+"""The two ways to measure a training pass: with hooks inside it, or by replaying it."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from attnres_lens.errors import WiringError
+from attnres_lens.hooks.core import compiling, sharding
+from attnres_lens.hooks.core.calls import Call
+from attnres_lens.hooks.measure.collecting import Collector
+from attnres_lens.hooks.measure.fitting import needed_vectors
+from attnres_lens.hooks.measure.forward_pass import ForwardPass
+from attnres_lens.hooks.measure.gradients import LossScale, WiredParameters
+from attnres_lens.hooks.measure.measurement import Measurement
+from attnres_lens.hooks.measure.replay import KeptCall, Replay
+from attnres_lens.hooks.recording.lost_step import LostStep
+from attnres_lens.hooks.recording.watched_model import WatchedModel
+
+
+@dataclass(eq=False)
+class TrainingPass:
+    """One call of the model with gradients on, inside a recorded step."""
+
+    call: Call
+    mask: Tensor | None = None
+    """From `rec.step(mask=...)`."""
+    is_evaluation: bool = False
+    """The loop had put the model in eval mode for it."""
+    is_reached: bool = False
+    """A backward pass has come to its output."""
+    fault: Exception | None = None
+    kept: KeptCall | None = None
+    collected: ForwardPass | None = None
+    replay: Replay | None = None
+
+    @property
+    def is_trained_on(self) -> bool:
+        """Whether any gradient has come into it, through its output or from a tensor inside."""
+        return self.is_reached or (self.collected is not None and self.collected.has_gradients)
+
+
+class PassMeasurer:
+    """Measures the passes of one step. The wiring is found at the first, since that needs an input.
+
+    Args:
+        model: The watched model.
+        scale: The factor on the loss.
+        by_replay: Run each pass again once its backward pass has ended, and put no hook inside the training's own.
+        hooks: Takes the hooks off when the step ends.
+    """
+
+    def __init__(self, model: WatchedModel, scale: LossScale, by_replay: bool, hooks: ExitStack) -> None:
+        self.wired: WiredParameters | None = None
+        self._model, self._scale, self._by_replay, self._hooks = model, scale, by_replay, hooks
+        self._collector: Collector | None = None
+        self._versions: dict[TrainingPass, list[int]] = {}
+
+    def set_up(self, call: Call) -> WiredParameters:
+        """Get ready, if this is the step's first pass."""
+        if self.wired is None:
+            module = self._model.module
+            sharding.reshard(module)
+            wiring = self._model.find_wiring(call)
+            self._collector = Collector(module, wiring, self._model.options)
+            self.wired = WiredParameters(module, wiring, needed_vectors(wiring))
+            if not self._by_replay:
+                self._hooks.enter_context(self._collector.attached())
+        return self.wired
+
+    def begin(self, training_pass: TrainingPass) -> None:
+        """Begin a forward pass."""
+        assert self._collector is not None
+        if self._model.last_calls is not None:
+            training_pass.kept = KeptCall(training_pass.call)
+        if self._by_replay:
+            training_pass.replay = Replay(self._model.module, training_pass.call)
+            self._versions[training_pass] = self._weight_versions()
+        else:
+            training_pass.collected = self._collector.begin(training_pass.call, mask=training_pass.mask, may_skip=True)
+            training_pass.collected.loss_scale = self._scale
+
+    def end(self, training_pass: TrainingPass, outputs: list[Tensor]) -> None:
+        """End a forward pass."""
+        if training_pass.replay is not None:
+            training_pass.replay.see_outputs(outputs)
+        elif self._collector is not None:
+            self._collector.end()
+
+    def take(self, training_pass: TrainingPass) -> Measurement:
+        """Return the measurement of a pass that has had its backward pass, if it is to have one."""
+        try:
+            if training_pass.replay is not None:
+                return self._replayed(training_pass, training_pass.replay)
+            assert training_pass.collected is not None
+            return training_pass.collected.measurement()
+        finally:
+            self.discard(training_pass)
+
+    def discard(self, training_pass: TrainingPass) -> None:
+        """Let go of all that is held for a pass."""
+        if training_pass.collected is not None and self._collector is not None:
+            self._collector.release(training_pass.collected)
+        training_pass.collected = training_pass.replay = None
+        self._versions.pop(training_pass, None)
+
+    def _weight_versions(self) -> list[int]:
+        assert self.wired is not None
+        return [parameter._version for parameter in self.wired.everything]
+
+    def _replayed(self, training_pass: TrainingPass, replay: Replay) -> Measurement:
+        assert self._collector is not None and self.wired is not None
+        if self._weight_versions() != self._versions[training_pass]:
+            raise LostStep("The weights changed before the pass could be replayed. Record with probe=.")
+        model = self._model
+        arguments = self._collector, self.wired.by_source[0], training_pass.mask, self._scale
+        # Compiled FlexAttention needs no score matrix, so it stays compiled unless a module around it is.
+        if model.replays_compiled and not model.compiled_wrappers and not compiling.has_compiled_modules(model.module):
+            try:
+                return replay.run(*arguments, compiled=True)
+            except WiringError:
+                model.replays_compiled = False
+        return replay.run(*arguments, compiled=False)
