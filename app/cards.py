@@ -12,6 +12,7 @@ import xarray as xr
 
 from attnres_lens import LensError
 from attnres_lens.plot.grid import unchecked
+from attnres_lens.reporting.sections import Section
 
 T = TypeVar("T")
 Click = Callable[[Mapping[str, Any]], None]
@@ -21,19 +22,19 @@ BUTTONS = [["zoom2d", "pan2d", "resetScale2d", "toImage"]]
 _BRIDGE = st.components.v2.component("bridge", js=Path(__file__).with_name("bridge.js").read_text(encoding="utf-8"))
 
 
-def card(key: str, title: str, caption: str) -> Any:
-    """A frame, for controls and a `chart`. The title and caption are Markdown, so never a user's text."""
+def card(key: str, section: Section) -> Any:
+    """Return a frame for controls and a `chart`. Its title and caption are Markdown, so never a user's text."""
     frame = st.container(border=True, key=f"card-{key}")
     with frame.container(key=f"head-{key}", gap=None):
-        st.subheader(title, anchor=False)
-        st.caption(caption)
+        st.subheader(section.title, anchor=False)
+        st.caption(section.caption)
     return frame
 
 
 def chart(
     key: str, draw: partial[go.Figure], data: partial[str], on_click: Click | None = None, height: int | None = None
 ) -> None:
-    """`data` gives the figure's numbers as CSV, and is called only for a download."""
+    """Show a figure with its downloads. `data` gives its numbers as CSV, and is called only for a download."""
     with st.container(key=f"figure-{key}", gap=None):
         spot, said = st.container(gap=None), st.container()
         with said:
@@ -53,12 +54,13 @@ def chart(
 
 
 def bridge() -> None:
-    """Streamlit reports no clicks on a heatmap, so a few lines of script do. Call it before any chart."""
+    """Pass clicks on to the charts' handlers, since Streamlit reports none on a heatmap. Call it before any chart."""
     state = st.session_state
     state["clicks"] = {}
 
     def clicked() -> None:
-        if (point := state["bridge"].get("click")) and point["chart"] in state["clicks"]:
+        point = state["bridge"].get("click")
+        if point and point["chart"] in state["clicks"]:
             state["clicks"][point["chart"]](point)
 
     with st.container(key="hidden-bridge"):
@@ -66,7 +68,7 @@ def bridge() -> None:
 
 
 def attempt(call: partial[T]) -> tuple[T | None, list[str]]:
-    """The remembered result, and the runs that had to be left out of it because they are damaged or gone."""
+    """Return a call's remembered result, and the runs that were left out of it because they are damaged or gone."""
     lost: list[str] = []
     while True:
         reduced = _without(call, lost)
@@ -82,12 +84,13 @@ def attempt(call: partial[T]) -> tuple[T | None, list[str]]:
 
 
 def remembered(call: partial[T]) -> T:
+    """Return a call's result, computed anew only when its arguments or its runs have changed."""
     return _remembered(repr(_identity(call)), call)
 
 
 def _is_of_runs(call: partial) -> bool:
     first = call.args[0]
-    return isinstance(first, dict) and all(isinstance(it, xr.DataTree) for it in first.values())
+    return isinstance(first, dict) and all(isinstance(run, xr.DataTree) for run in first.values())
 
 
 def _without(call: partial[T], lost: list[str]) -> partial[T]:
@@ -98,15 +101,15 @@ def _without(call: partial[T], lost: list[str]) -> partial[T]:
 
 
 def _identity(value: Any) -> Any:
-    """A run is known by its path and its last commit."""
+    """Return what a result is remembered by. A run is known by its path and its last commit."""
     if isinstance(value, xr.DataTree):
         return value.encoding["source"], value.encoding["stamp"]
     if isinstance(value, partial):
         return value.func.__module__, value.func.__qualname__, _identity(value.args), _identity(value.keywords)
     if isinstance(value, dict):
-        return {key: _identity(it) for key, it in value.items()}
+        return {key: _identity(member) for key, member in value.items()}
     if isinstance(value, list | tuple):
-        return [_identity(it) for it in value]
+        return [_identity(member) for member in value]
     if not isinstance(value, str | int | float | None):
         raise TypeError(f"A result cannot be remembered by a {type(value).__name__}.")
     return value

@@ -21,7 +21,9 @@ Runs = dict[str, xr.DataTree]
 
 
 @dataclass(frozen=True)
-class View:
+class PageContext:
+    """What the sidebar gives every page: the folder, the chosen runs, their colours, and whether seeds are grouped."""
+
     folder: Folder
     names: list[str]
     colors: dict[str, str]
@@ -29,48 +31,56 @@ class View:
 
     @cached_property
     def runs(self) -> Runs:
+        """The chosen runs that can be opened."""
         return self.folder.open(self.names, labelled=True)
 
     @property
     def look(self) -> dict[str, Any]:
+        """The arguments that give a line figure its seeds and its colours."""
         return {"seeds": self.seeds, "colors": self.colors}
 
     @cached_property
     def leading(self) -> Runs:
-        """For figures that cannot draw a band: while seeds are grouped, the first of each model."""
-        if not self.seeds or not self.runs:
-            return self.runs
-        return {names[0]: self.runs[names[0]] for names in analysis.group_seeds(self.runs).values()}
+        """The runs for figures that cannot draw a band: while seeds are grouped, the first of each model."""
+        return self.first_seeds(self.runs)
+
+    def first_seeds(self, runs: Runs) -> Runs:
+        """Return the first of each model among these runs while seeds are grouped, and otherwise all."""
+        if not self.seeds or not runs:
+            return runs
+        return {names[0]: runs[names[0]] for names in analysis.group_seeds(runs).values()}
 
 
-def choose(folder: Folder) -> View:
+def choose(folder: Folder) -> PageContext:
+    """Show the sidebar's choice of runs, and return what was chosen."""
     # A run that is deleted keeps its place, so that the others keep their colours.
     seen = st.session_state.setdefault(f"seen in {folder.path}", {})
     seen |= folder.covers
     groups = analysis.group_seeds(seen)
     colors = plot.seed_colors(groups)
     newest: list[str] = []
-    models = [found for names in groups.values() if (found := [it for it in names if it in folder.covers])]
+    present = [[name for name in names if name in folder.covers] for names in groups.values()]
+    models = [names for names in present if names]
     for names in reversed(models[-MODELS_AT_FIRST:]):
         if newest and len(newest) + len(names) > RUNS_AT_FIRST:
             break
         newest = names[:RUNS_AT_FIRST] + newest
     with st.sidebar:
         chosen = address.several("Runs", "run", list(folder.covers), newest, wrap=True)
-        markup.color_chips([colors[it] for it in chosen])
+        markup.color_chips([colors[name] for name in chosen])
         about = "Runs that differ only in their seed become a mean and a band. Heatmaps show the first seed."
         seeds = address.switch("Group seeds", "seeds", about)
-    return View(folder, chosen, colors, seeds)
+    return PageContext(folder, chosen, colors, seeds)
 
 
 def choose_step(runs: Runs) -> int | None:
-    """A slider with playback. At its right end, it follows the training."""
+    """Show a slider with playback, and return its step. At its right end, it follows the training."""
     steps, state = analysis.steps(runs) if runs else [], st.session_state
     if len(steps) < 2:
         return None
     frame = state.get("frame")
     asked = address.number("step") if frame is None else frame
-    step = steps[-1] if asked is None else max((it for it in steps if it <= asked), default=steps[0])
+    step = steps[-1] if asked is None else max((earlier for earlier in steps if earlier <= asked), default=steps[0])
 
     def stop_at(step: int) -> int | None:
         state["frame"] = None
@@ -95,7 +105,7 @@ def choose_step(runs: Runs) -> int | None:
 
 @st.fragment(run_every=FRAME_SECONDS)
 def _advance(steps: list[int], place: int, drawing: object) -> None:
-    """Only on its own timer, so that each frame is drawn whole."""
+    """Move the playback on by a frame. It does so only on its own timer, so that each frame is drawn whole."""
     state = st.session_state
     if state.get("drawing") is not drawing:
         state["drawing"] = drawing
@@ -108,4 +118,5 @@ def _advance(steps: list[int], place: int, drawing: object) -> None:
 
 
 def toolbar() -> Any:
+    """Return a row for controls."""
     return st.container(horizontal=True, vertical_alignment="bottom", gap="medium")

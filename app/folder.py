@@ -20,6 +20,8 @@ Stamps = dict[str, tuple[Path, Stamp]]
 
 @dataclass(frozen=True)
 class Folder:
+    """The runs of a folder, as of one look at it."""
+
     path: Path
     stamps: Stamps
     covers: dict[str, xr.DataTree]
@@ -27,7 +29,7 @@ class Folder:
     problems: dict[str, str] = field(default_factory=dict)
 
     def open(self, names: Iterable[str], labelled: bool = False) -> dict[str, xr.DataTree]:
-        """Those that cannot be opened join `problems`. `labelled` reads the labels once, and not in every figure."""
+        """Open runs by name. Those that fail join `problems`. `labelled` reads labels once, not in every figure."""
         runs = {}
         for name in names:
             path, stamp = self.stamps[name]
@@ -39,6 +41,7 @@ class Folder:
 
 
 def read_folder(path: Path) -> Folder:
+    """Find a folder's runs, and read only their attributes."""
     stamps, covers, problems = _stamps(path), {}, {}
     for name, (run, stamp) in stamps.items():
         try:
@@ -50,7 +53,7 @@ def read_folder(path: Path) -> Folder:
 
 @st.fragment(run_every=POLL_SECONDS)
 def refresh_on_change(folder: Folder) -> None:
-    """Only on its own timer: while the page is being drawn, a busy run would restart it for ever."""
+    """Draw the page anew if a run has changed. Only the timer does so, or a busy run would restart it for ever."""
     if st.session_state.get("watched") is not folder:
         st.session_state["watched"] = folder
     elif _stamps(folder.path) != folder.stamps:
@@ -65,7 +68,7 @@ def _stamps(path: Path) -> Stamps:
 @st.cache_resource(max_entries=2000, show_spinner=False)
 def _cover(path: str, stamp: Stamp) -> xr.DataTree:
     attrs, _ = read_root(Path(path))
-    return xr.DataTree(xr.Dataset(attrs={key: it for key, it in attrs.items() if key != "wiring"}))
+    return xr.DataTree(xr.Dataset(attrs={key: value for key, value in attrs.items() if key != "wiring"}))
 
 
 @st.cache_resource(max_entries=OPEN_RUNS, show_spinner=False)

@@ -10,6 +10,8 @@ import streamlit as st
 
 @dataclass(frozen=True)
 class Cell:
+    """A cell of a table, or the lead of a note."""
+
     text: str
     small: str = ""
     """A second line."""
@@ -27,20 +29,23 @@ def _html(cell: Cell | str) -> str:
 
 
 def table(name: str, head: Sequence[Cell | str], rows: Iterable[Iterable[Cell | str]]) -> None:
-    top = "".join(f"<th>{_html(it)}</th>" for it in head)
-    body = "".join(f"<tr>{''.join(f'<td>{_html(it)}</td>' for it in row)}</tr>" for row in rows)
+    """Show a table. `name` is its class in style.css."""
+    top = "".join(f"<th>{_html(cell)}</th>" for cell in head)
+    body = "".join(f"<tr>{''.join(f'<td>{_html(cell)}</td>' for cell in row)}</tr>" for row in rows)
     st.html(f"<div class='lens-table {name}'><table><thead><tr>{top}</tr></thead><tbody>{body}</tbody></table></div>")
 
 
 def records(name: str, rows: Sequence[Mapping[str, Cell | str]]) -> None:
-    table(name, list(rows[0]), (it.values() for it in rows))
+    """Show a table whose heads are the keys of its rows."""
+    table(name, list(rows[0]), (row.values() for row in rows))
 
 
 def note(text: str, tone: Literal["quiet", "warning", "info"] = "quiet", lead: Cell | str = "") -> None:
+    """Show a sentence, after a `lead` in bold."""
     st.html(f"<p class='lens-note {tone}'>{f'<b>{_html(lead)}</b> ' if lead else ''}{escape(text)}</p>")
 
 
 def color_chips(colors: Sequence[str]) -> None:
-    """The chosen runs in the sidebar serve as a legend."""
-    rules = (f".st-key-run [data-tag]:nth-of-type({n}) {{ --run: {it}; }}" for n, it in enumerate(colors, 1))
+    """Colour the chosen runs in the sidebar, so that they serve as a legend."""
+    rules = (f".st-key-run [data-tag]:nth-of-type({n}) {{ --run: {color}; }}" for n, color in enumerate(colors, 1))
     st.html(f"<style>{' '.join(rules)}</style>")

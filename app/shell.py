@@ -21,6 +21,7 @@ attnres-lens capture openai-community/gpt2   # or measure a pretrained one"""
 
 
 def show(page: str) -> None:
+    """Show one page, with all that surrounds it."""
     warnings.simplefilter("ignore", LensWarning)  # the pages say how runs were not measured alike
     address.enter(page)
     cards.bridge()

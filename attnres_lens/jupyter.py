@@ -1,4 +1,4 @@
-"""What a record or a run looks like in a notebook: a summary, with xarray's own view folded away below it."""
+"""Tells IPython to show records and runs by `reporting.notebook_repr`, without importing that until one is shown."""
 
 import sys
 from typing import TYPE_CHECKING
@@ -8,19 +8,16 @@ if TYPE_CHECKING:
 
 
 def register() -> None:
-    """Only in a running IPython, and without importing xarray. Other datasets look as they did."""
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    if shell is not None:
+    """Give records and runs a summary in a running IPython. Other datasets look as they did."""
+    ipython = sys.modules.get("IPython")
+    shell = ipython and ipython.get_ipython()
+    if shell:
         formatter = shell.display_formatter.formatters["text/html"]
         for module, name in (("xarray.core.dataset", "Dataset"), ("xarray.core.datatree", "DataTree")):
-            formatter.for_type_by_name(module, name, to_html)
+            formatter.for_type_by_name(module, name, _to_html)
 
 
-def to_html(data: "xr.Dataset | xr.DataTree") -> str:
-    from attnres_lens.reporting.notebook_repr import notebook_repr
+def _to_html(data: "xr.Dataset | xr.DataTree") -> str:
+    from attnres_lens.reporting.notebook_repr import to_html
 
-    own = data._repr_html_()
-    try:
-        return f"{notebook_repr(data)}<details><summary>All variables</summary>{own}</details>"
-    except (KeyError, ValueError, TypeError, IndexError, OSError):  # somebody else's data, or a slice of ours
-        return own
+    return to_html(data)

@@ -17,6 +17,7 @@ import numpy as np
 import psutil
 import torch
 import tyro
+import xarray as xr
 from measuring import hardware, ratio
 from playwright.sync_api import Browser, Page, sync_playwright
 
@@ -35,32 +36,36 @@ BULK = 50
 DRAWN = """text => {
     const plots = [...document.querySelectorAll("[data-testid=stPlotlyChart]")];
     return document.querySelector("[data-test-script-state=notRunning]") && !document.querySelector("[data-retained]")
-        && plots.length && plots.every(it => it.querySelector(".main-svg .trace, .main-svg .hm"))
+        && plots.length && plots.every(plot => plot.querySelector(".main-svg .trace, .main-svg .hm"))
         && plots[0].textContent.includes(text);
 }"""
 
 
 def write_run(path: Path, residual: str, records: int, losses: int) -> None:
-    """One real record, varied by noise so that it compresses as badly as a real run."""
+    """Write one real record many times, varied by noise so that it compresses as badly as a real run."""
     model = Transformer(ModelConfig(residual=residual, n_layers=64, block_size=16))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if name.endswith("query"):
                 parameter.normal_(std=0.1)
     record, noise = al.capture(model, "A run of 128 sublayers."), np.random.default_rng(0)
+
+    def varied(values: xr.DataArray) -> xr.DataArray:
+        if values.dtype.kind != "f":
+            return values
+        return values * noise.uniform(0.9, 1, values.shape).astype(values.dtype)
+
     with RunWriter(path, record.attrs) as writer:
         for start in range(0, records, BULK):
             steps = np.arange(start, min(start + BULK, records)) * (losses // records)
-            rows = record.expand_dims(step=steps).map(
-                lambda it: it * noise.uniform(0.9, 1, it.shape).astype(it.dtype) if it.dtype.kind == "f" else it, True
-            )
+            rows = record.expand_dims(step=steps).map(varied, keep_attrs=True)
             writer._table("depth").write(rows.assign(tokens_seen=("step", 1024.0 * steps)), start)
         curve = 2 + 30 / np.sqrt(np.arange(losses) + 70) + noise.normal(0, 0.05, losses)
         writer.log({step: {"loss": value} for step, value in enumerate(curve)})
 
 
 def fill(folder: Path, runs: int, records: int, losses: int) -> None:
-    """One run of each scheme is written. The others link to its files, under a name and settings of their own."""
+    """Write one run of each scheme. The others link to its files, under a name and settings of their own."""
     for number in range(runs):
         path, scheme = folder / f"run-{number:02}.zarr", number % len(SCHEMES)
         if number == scheme:
@@ -73,7 +78,7 @@ def fill(folder: Path, runs: int, records: int, losses: int) -> None:
 
 @contextmanager
 def served(browser: Browser, script: Path, folder: Path, query: str = "") -> Iterator[tuple[Page, float, int]]:
-    """A new server and a new browser profile: the page, the seconds from launch to its first chart, and the process."""
+    """Start a server and a browser profile. Yield the page, the seconds to its first chart, and the process id."""
     port = _free_port()
     command = [sys.executable, "-m", "streamlit", "run", script, f"--server.port={port}", "--", folder]
     with browser.new_page(viewport={"width": 1440, "height": 1000}) as page:
@@ -102,7 +107,7 @@ def _listens(port: int) -> bool:
 
 
 def slide(page: Page, name: str, steps: list[int]) -> list[float]:
-    """Seconds from a key on the slider until the page is drawn anew, each time at a step that was not shown before."""
+    """Return the seconds from each key on the slider until the page is drawn, at steps that were not shown before."""
     page.get_by_role("link", name=name).click()
     page.locator(f".st-key-card-{PAGES[name]}").wait_for()
     page.wait_for_function(DRAWN, arg=f"step {steps.pop():,}", polling=20)
@@ -118,7 +123,7 @@ def slide(page: Page, name: str, steps: list[int]) -> list[float]:
 
 
 def peak_megabytes(pid: int) -> float:
-    """The kernel's high-water mark where there is one; otherwise what is resident now."""
+    """Return the kernel's high-water mark where there is one, and otherwise what is resident now."""
     status = Path(f"/proc/{pid}/status")
     if status.exists():
         return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
@@ -133,7 +138,7 @@ def main(
     moves: int = 7,
     keep: Path | None = None,
 ) -> None:
-    """`keep` is a folder in which the runs are left for the next time."""
+    """Time the first chart and the slider. `keep` is a folder in which the runs are left for the next time."""
     print(f"{hardware(torch.device('cpu'))}; {runs} runs of 128 sublayers, {records:,} records and {losses:,} losses")
     with (
         tempfile.TemporaryDirectory(dir=".") as scratch,
@@ -148,7 +153,7 @@ def main(
             executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
         )
         views = {"as it opens": "", "all runs chosen": urlencode({"run": list(find_runs(folder))}, True)}
-        cases = {"trivial": (trivial, "")} | {name: (APP / "dashboard.py", it) for name, it in views.items()}
+        cases = {"trivial": (trivial, "")} | {name: (APP / "dashboard.py", query) for name, query in views.items()}
         first: dict[str, list[float]] = {name: [] for name in cases}
         for index in range(rounds):
             for name in np.roll(list(cases), index):
@@ -158,7 +163,7 @@ def main(
             print(f"first chart of a trivial page: {statistics.median(first['trivial']):.2f} s")
         for view, query in views.items():
             print(f"{view}:" + (f"\n  first chart: {ratio(first[view], first['trivial'])} of that" if rounds else ""))
-            steps = [it * (losses // records) for it in range(records)]
+            steps = [number * (losses // records) for number in range(records)]
             with served(browser, APP / "dashboard.py", folder, query) as (page, _, pid):
                 page.wait_for_function(DRAWN, arg="")
                 for name in PAGES:

@@ -17,7 +17,7 @@ from attnres_lens.models import ModelConfig, Transformer
 
 
 def run(solved: bool, sublayers: int) -> tuple[float, float, str]:
-    """Peak resident bytes, seconds, and what was found."""
+    """Solve a model, or run a plain pass through it. Return the peak resident bytes, the seconds and what was found."""
     torch.manual_seed(0)
     model = Transformer(ModelConfig(residual="standard", n_layers=sublayers // 2, d_model=512, n_heads=8))
     ids = torch.randint(256, (1, 256))
@@ -35,6 +35,7 @@ def run(solved: bool, sublayers: int) -> tuple[float, float, str]:
 
 
 def main(sublayers: int = 256) -> None:
+    """Set the solver's memory and time against those of a plain forward and backward pass."""
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         (own, plain, _), (peak, seconds, found) = pool.map(run, (False, True), [sublayers] * 2)
     print(f"{hardware(torch.device('cpu'))}; {sublayers} sublayers, d = 512, 256 tokens\n{found}")

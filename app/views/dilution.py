@@ -1,49 +1,79 @@
 """Dilution and gradients: how large things are at each depth, now and over training."""
 
 from functools import partial
+from typing import Any
 
 import address
 import markup
-from cards import card, chart
-from controls import View, choose_step, toolbar
+from cards import card, chart, remembered
+from controls import PageContext, Runs, choose_step, toolbar
 
 from attnres_lens import analysis, plot
+from attnres_lens.analysis.catalog import statistics_of
+from attnres_lens.analysis.evaluation import inputs
 from attnres_lens.analysis.selection import over_training
-from attnres_lens.plot.profiles import DILUTION, DYNAMICS, GRADIENTS
-from attnres_lens.reporting import tables
+from attnres_lens.plot.profiles import DILUTION, DYNAMICS, GRADIENTS, WHOLE_GRADIENTS
+from attnres_lens.reporting import sections, tables
+from attnres_lens.reporting.sections import Section
 
-STATISTICS = {"median": "Median", "mean": "Mean", "max": "Max", "first": "First token"}
-VIEWS = {"dilution": "Dilution", "gradients": "Gradients", "steps": "Depth by step"}
-CAPTIONS = {
-    "dilution": "Under PreNorm dilution the stream grows with depth, and each new source counts for less in it.",
-    "gradients": "How the learning signal is spread over depth, before clipping. Flat is even.",
-    "steps": "Each column is one record's profile, with depth running down. All runs share one scale.",
+SUMMARIES = {"median": "Median", "mean": "Mean", "max": "Max", "first": "First token"}
+#: By their name in the URL.
+DETAILS = {
+    "dilution": sections.DILUTION,
+    "gradients": sections.GRADIENTS,
+    "statistic": sections.STATISTIC,
+    "steps": Section(
+        "Depth by step", "Each column is one record's profile, with depth running down. All runs share one scale."
+    ),
 }
 
 
-def show(view: View) -> None:
+def show(view: PageContext) -> None:
+    """Show the page."""
     step, runs = choose_step(view.runs), view.runs
-    for caveat in analysis.caveats(runs) if runs else []:
+    if not runs:
+        return
+    for caveat in analysis.caveats(runs):
         markup.note(caveat, "warning")
     with toolbar():
-        stat = address.segments("Statistic over tokens", "stat", STATISTICS)
+        stat = address.segments("Summary over tokens", "stat", SUMMARIES)
         log = address.segments("Scale", "scale", {"log": "Log", "linear": "Linear"}) == "log"
     look = view.look | {"stat": stat, "log": log}
-    caption = (
-        "The paper's three panels. It claims that AttnRes lowers the loss, bounds outputs and evens out gradients."
-    )
-    with card("dynamics", "Training dynamics", caption):
+    with card("dynamics", sections.DYNAMICS):
         data = partial(tables.at_step, runs, DYNAMICS, step, losses=True)
         chart("dynamics", partial(plot.dynamics, runs, step, **look), data)
+    _in_detail(view, step, look)
 
+
+def _in_detail(view: PageContext, step: int | None, look: dict[str, Any]) -> None:
+    runs = view.runs
+    statistics = remembered(partial(statistics_of, runs))
+    offered = {key: section.title for key, section in DETAILS.items() if key != "statistic" or statistics}
     with toolbar():
-        shown = address.segments("In detail", "show", VIEWS)
-        name = address.select("Quantity", "quantity", (*DILUTION, *GRADIENTS), "block_rms") if shown == "steps" else ""
-    with card("depth", VIEWS[shown], CAPTIONS[shown]):
+        shown = address.segments("In detail", "show", offered)
         if shown == "steps":
-            runs = over_training(view.leading)
-            draw = partial(plot.depth_by_step, runs, name, log=log, stat=stat)
-            chart("depth-by-step", draw, partial(tables.over_steps, runs, [name], {"stat": stat}))
+            further = [name for variables in statistics.values() for name in variables]
+            name = address.select("Quantity", "quantity", (*DILUTION, *GRADIENTS, *further), "block_rms")
+            runs = _having(view, name)
+            draw = partial(plot.depth_by_step, runs, name, log=look["log"], stat=look["stat"])
+            data = partial(tables.over_steps, runs, [name], {"stat": look["stat"]})
+        elif shown == "statistic":
+            names = list(statistics[address.select("Statistic", "statistic", list(statistics))])
+            draw, data = partial(plot.profile, runs, names, step, **look), partial(tables.at_step, runs, names, step)
+        elif shown == "gradients":
+            draw, data = partial(plot.gradients, runs, step, **look), partial(_gradients, runs, step)
         else:
-            figure, names = (plot.dilution, DILUTION) if shown == "dilution" else (plot.gradients, GRADIENTS)
-            chart(shown, partial(figure, runs, step, **look), partial(tables.at_step, runs, names, step))
+            draw, data = partial(plot.dilution, runs, step, **look), partial(tables.at_step, runs, DILUTION, step)
+    with card("depth", DETAILS[shown]):
+        chart("depth-by-step" if shown == "steps" else shown, draw, data)
+
+
+def _having(view: PageContext, name: str) -> Runs:
+    """Return the runs for a heatmap of this quantity. The first seed of a model may be the one that lacks it."""
+    having = {key: run for key, run in view.runs.items() if inputs(run, name) is not None}
+    return over_training(view.first_seeds(having or view.runs))
+
+
+def _gradients(runs: Runs, step: int | None) -> str:
+    totals = [name for name in WHOLE_GRADIENTS if any(inputs(run, name) is not None for run in runs.values())]
+    return tables.at_step(runs, [*GRADIENTS, *totals], step)

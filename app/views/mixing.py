@@ -10,50 +10,42 @@ import address
 import markup
 import streamlit as st
 from cards import card, chart
-from controls import Runs, View, choose_step, toolbar
+from controls import PageContext, Runs, choose_step, toolbar
 
 from attnres_lens import analysis, plot
 from attnres_lens.analysis.evaluation import inputs
 from attnres_lens.analysis.selection import over_training
-from attnres_lens.reporting import tables
+from attnres_lens.reporting import sections, tables
+from attnres_lens.reporting.sections import Section
 
 RUNS_AT_ONCE = 4
 HISTORY_RECORDS = 128
 BY = {"source": "Sublayer", "block": "Block"}
-MATRICES = {
-    "mixing": (
-        "Mixing",
-        "Each row is a reader and each column an earlier source. A standard residual is 1 everywhere.",
-    ),
-    "alpha": ("Alpha", "The mean softmax weight on each block, in the runs that have one. A row's blocks sum to 1."),
-    "contribution": ("Contribution", "Weight times size: what each source really adds to each reader's input."),
-    "mixing_std": ("Spread", "How much each weight varies from token to token. 0 is the same for every token."),
-    "ratio_to_uniform": ("Ratio to uniform", "Each weight over an even share. Blue is sought, orange is avoided."),
-}
+MATRICES = {name: section.title for name, section in sections.MATRICES.items()} | {"mixing": "Mixing"}
 
 
-def show(view: View) -> None:
+def show(view: PageContext) -> None:
+    """Show the page."""
     step = choose_step(view.runs)
     with toolbar():
-        name = address.segments("Show", "show", {key: it[0] for key, it in MATRICES.items()})
+        name = address.segments("Show", "show", MATRICES)
         by = address.segments("By", "by", BY, "block" if name == "alpha" else "source")
-        runs = _some({key: it for key, it in view.leading.items() if inputs(it, name) is not None} or view.leading)
-    title, caption = MATRICES[name]
-    with card("heatmaps", title, f"{caption} Click a cell for its history."):
+        runs = _some({key: run for key, run in view.leading.items() if inputs(run, name) is not None} or view.leading)
+    with card("heatmaps", sections.MATRICES[name].adding("Click a cell for its history.")):
         draw, data = partial(plot.heatmap, runs, name, step, by=by), partial(tables.at_step, runs, [name], step, by)
         chart("heatmaps", draw, data, on_click=partial(_choose_cell, runs, by))
     _history(view, name)
 
 
 def _some(runs: Runs) -> Runs:
-    """More runs than fit side by side come in sets."""
+    """Return the chosen set of runs. More runs than fit side by side come in sets."""
     names, count = list(runs), math.ceil(len(runs) / RUNS_AT_ONCE)
     if count < 2:
         return runs
     size = math.ceil(len(names) / count)
     sets = {str(n + 1): f"{n * size + 1}–{min(len(names), (n + 1) * size)} of {len(names)}" for n in range(count)}
     start = (int(address.select("Runs", "set", sets, width=140)) - 1) * size
-    return {it: runs[it] for it in names[start : start + size]}
+    return {name: runs[name] for name in names[start : start + size]}
 
 
 def _blocks(run: Any) -> list[str]:
@@ -62,7 +54,8 @@ def _blocks(run: Any) -> list[str]:
 
 
 def _choose_cell(runs: Runs, by: str, point: Mapping[str, Any]) -> None:
-    reader, column = (html.unescape(str(point[it])) for it in "yx")
+    """Write a clicked cell to the URL."""
+    reader, column = (html.unescape(str(point[axis])) for axis in "yx")
     run = runs.get(html.unescape(point.get("name") or ""))
     if by == "block" and run is not None and column in _blocks(run):
         address.write(reader=reader, source=None, block=column, of=html.unescape(point["name"]))
@@ -70,15 +63,16 @@ def _choose_cell(runs: Runs, by: str, point: Mapping[str, Any]) -> None:
         address.write(reader=reader, source=column, block=None, of=None)
 
 
-def _history(view: View, name: str) -> None:
-    labels: dict[str, Any] = {dim: label for dim in ("reader", "source", "block") if (label := address.read(dim))}
+def _history(view: PageContext, name: str) -> None:
+    labels: dict[str, Any] = {dim: address.read(dim) for dim in ("reader", "source", "block") if address.read(dim)}
     if "reader" not in labels or len(labels) != 2:
         return
     runs = over_training(view.runs)
-    if "block" in labels and (owner := address.read("of")) in view.runs:  # elsewhere that name means other sources
-        runs = {key: it for key, it in runs.items() if _blocks(it) == _blocks(view.runs[owner])}
+    owner = address.read("of")
+    if "block" in labels and owner in view.runs:  # elsewhere that name means other sources
+        runs = {key: run for key, run in runs.items() if _blocks(run) == _blocks(view.runs[owner])}
     caption = f"The chosen cell over training, from up to {HISTORY_RECORDS} records of each run that has it."
-    with st.bottom, card("history", "History of a cell", caption):
+    with st.bottom, card("history", Section("History of a cell", caption)):
         nothing = dict.fromkeys(("reader", "source", "block", "of"))
         st.button("Close", "close", on_click=lambda: address.write(**nothing), type="tertiary", icon=":material/close:")
         if not runs:

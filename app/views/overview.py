@@ -8,42 +8,37 @@ import plotly.graph_objects as go
 import streamlit as st
 import xarray as xr
 from cards import attempt, card, chart, remembered
-from controls import Runs, View
+from controls import PageContext, Runs
 from markup import Cell
 
 from attnres_lens import analysis, plot
 from attnres_lens.analysis.claims import FAILS, HOLDS
-from attnres_lens.reporting import overview, tables
+from attnres_lens.reporting import overview, sections, tables
+from attnres_lens.reporting.sections import Section
 
 #: A run that was killed cannot say so. After this long without a write, it is no longer called live.
 QUIET_SECONDS = 15 * 60
-HEALTHY = (
-    "None. The checks look for non-finite values, unexplained readers, runaway magnitudes, gradient spikes, "
-    "unread sources, collapsed readers, and weights that never left uniform."
-)
 
 
-def show(view: View) -> None:
-    listing = card("runs", "Runs", "Every run in the folder, with the settings in which they differ.")
+def show(view: PageContext) -> None:
+    """Show the page."""
+    listing = card("runs", Section("Runs", "Every run in the folder, with the settings in which they differ."))
     # The chart comes first in time, since the table has to open every run.
     runs = view.folder.open(view.names)
-    with card("loss", "Loss", "Losses compare only on the same text and tokenizer. A band is the range over seeds."):
+    with card("loss", sections.LOSS.adding(sections.BANDS)):
         trained = {name: run for name, run in runs.items() if "scalars" in run.children} or runs
         if trained:
             chart("loss", partial(plot.loss, trained, **view.look), partial(tables.of_losses, trained))
     with listing:
         _runs(view)
     if view.runs:
-        with card("findings", "Findings", "What looks wrong in the chosen runs."):
+        with card("findings", Section("Findings", "What looks wrong in the chosen runs.")):
             _findings(view)
-        caption = (
-            "Those of *Attention Residuals* (arXiv:2603.15031), set against the chosen runs at their last shared step."
-        )
-        with card("claims", "The paper's claims", caption):
+        with card("claims", sections.CLAIMS):
             _claims(view)
 
 
-def _runs(view: View) -> None:
+def _runs(view: PageContext) -> None:
     rows, folder = {}, view.folder
     for name, run in folder.open(dict.fromkeys([*view.names, *folder.covers])).items():
         try:
@@ -73,12 +68,11 @@ def _state(state: str, quiet: float) -> Cell:
         return Cell(state, style="" if state == "finished" else "bad")
     if quiet < QUIET_SECONDS:
         return Cell("live", style="good")
-    return Cell(
-        f"silent for {quiet / 60:.0f} min" if quiet < 7200 else f"silent for {quiet / 3600:,.0f} h", "", "neutral"
-    )
+    how_long = f"{quiet / 60:.0f} min" if quiet < 7200 else f"{quiet / 3600:,.0f} h"
+    return Cell(f"silent for {how_long}", style="neutral")
 
 
-def _findings(view: View) -> None:
+def _findings(view: PageContext) -> None:
     is_healthy = True
     for name, run in view.runs.items():  # one at a time, so that a live run does not make the others be read again
         found, _ = attempt(partial(analysis.findings, {name: run}))
@@ -86,21 +80,21 @@ def _findings(view: View) -> None:
         for text in found["text"].values.tolist() if found is not None else []:
             markup.note(text, "warning", lead=Cell(name, dot=view.colors[name]))
     if is_healthy:
-        markup.note(HEALTHY)
+        markup.note(sections.NO_FINDINGS)
 
 
-def _claims(view: View) -> None:
+def _claims(view: PageContext) -> None:
     scores, lost = attempt(partial(analysis.scorecard, view.runs))
     if scores is None:
         return
     runs = {name: run for name, run in view.runs.items() if name not in lost}
     colors = {label: view.colors[names[0]] for label, names in analysis.group_seeds(runs).items()}
     cells = overview.claims(scores)
-    head = [Cell(it["model"], it["against"], dot=colors.get(it["model"], "")) for it in cells["models"]]
+    head = [Cell(column["model"], column["against"], dot=colors.get(column["model"], "")) for column in cells["models"]]
     styles = {HOLDS: "good", FAILS: "bad"}
     rows = [
         [Cell(row[0]["claim"], row[0]["rule"], "strong")]
-        + [Cell(it["verdict"], it["evidence"], styles.get(it["verdict"], "neutral")) for it in row]
+        + [Cell(cell["verdict"], cell["evidence"], styles.get(cell["verdict"], "neutral")) for cell in row]
         for row in cells["claims"]
     ]
     if scores["value"].count():

@@ -7,27 +7,33 @@ import markup
 import plotly.graph_objects as go
 import streamlit as st
 from cards import attempt, card, chart, remembered
-from controls import Runs, View
+from controls import PageContext, Runs
 
 from attnres_lens import studies
 from attnres_lens.reporting import tables
+from attnres_lens.reporting.sections import Section
 
 NO_STUDY = """attnres-lens sweep schemes     # or block-size, scaling, depth-width, or a STUDY.toml of your own"""
 FIGURES = {
-    "arm": (
+    "arm": Section(
         "Loss by arm",
         "Each arm's held-out loss, and its change from the baseline. A bar across 0 cannot tell.",
     ),
-    "compute": ("Scaling", "A power law through each arm's mean losses. A lower line gets more from the same compute."),
-    "aspect": ("Depth against width", "Held-out loss by the model's shape. Left is deep and narrow."),
+    "compute": Section(
+        "Scaling", "A power law through each arm's mean losses. A lower line gets more from the same compute."
+    ),
+    "aspect": Section("Depth against width", "Held-out loss by the model's shape. Left is deep and narrow."),
 }
 COLUMNS = "Held-out loss in nats per token, and its change from the first arm, seed by seed, with 95% intervals."
 
 
-def show(view: View) -> None:
+def show(view: PageContext) -> None:
+    """Show the page."""
     found = studies.find(view.folder.covers)
     if not found:
-        with card("study", "Studies", "There is no study in this folder. This line trains one, with its seeds."):
+        with card(
+            "study", Section("Studies", "There is no study in this folder. This line trains one, with its seeds.")
+        ):
             st.code(NO_STUDY, language="bash")
         return
     name = address.select("Study", "study", list(found), width=320)
@@ -41,9 +47,9 @@ def show(view: View) -> None:
     # Over a grid, an arm is several models, so the colour of none: two arms could even get the same one.
     colors = {run.attrs["config"]["arm"]: view.colors[key] for key, run in reversed(runs.items())}
     colors = colors if table.sizes["point"] == 1 else {}
-    with card("study", *FIGURES[table.attrs["against"]]):
+    with card("study", FIGURES[table.attrs["against"]]):
         chart("study-figure", partial(_figure, runs, colors), partial(_data, runs))
-    with card("results", "Results", COLUMNS):
+    with card("results", Section("Results", COLUMNS)):
         for frame in reversed(studies.frames(table)):
             markup.table("results", list(frame), frame.to_numpy().tolist())
         markup.note(str(table.attrs["text"]), lead="Trained on")

@@ -7,41 +7,50 @@ import markup
 import streamlit as st
 import xarray as xr
 from cards import attempt, card, chart
-from controls import Runs, View, choose_step, toolbar
+from controls import PageContext, Runs, choose_step, toolbar
 
 from attnres_lens import analysis, plot
 from attnres_lens.analysis import effects, tokenwise
 from attnres_lens.analysis.evaluation import inputs
-from attnres_lens.reporting import tables
+from attnres_lens.reporting import sections, tables
+from attnres_lens.reporting.sections import Section
 
 ABLATED_AT_ONCE = 6
 COLORS = {
-    "token_entropy": ("Entropy", "Dark where a token spreads its weight over many blocks, pale where it picks few."),
-    "token_mixing": ("Weight", "The weight that each token puts on the chosen source."),
-    "token_contribution": ("Contribution", "How much of the reader's input comes from the chosen source."),
-    "token_logit_share": ("Logit share", "What the chosen source adds directly to the logit of each prediction."),
+    "token_entropy": Section(
+        "Entropy", "Dark where a token spreads its weight over many blocks, pale where it picks few."
+    ),
+    "token_mixing": Section("Weight", "The weight that each token puts on the chosen source."),
+    "token_contribution": Section("Contribution", "How much of the reader's input comes from the chosen source."),
+    "token_logit_share": Section(
+        "Logit share", "What the chosen source adds directly to the logit of each prediction."
+    ),
 }
 NO_TOKENS = """with al.Recorder(model, "runs/mine.zarr", probe=batch, per_token=True) as rec: ...
 al.save_run({0: al.capture(model, text, per_token=True)}, "runs/look.zarr")"""
 NO_ABLATIONS = 'al.save_ablation(al.ablate(model, text, by="source"), "runs/mine.zarr")'
 
 
-def show(view: View) -> None:
+def show(view: PageContext) -> None:
+    """Show the page."""
     step = choose_step(view.runs)
-    if having := {name: run for name, run in view.runs.items() if tokenwise.has_tokens(run)}:
+    having = {name: run for name, run in view.runs.items() if tokenwise.has_tokens(run)}
+    if having:
         _tokens(having, step)
     else:
-        with card("text", "Tokens", "None of the chosen runs keeps its tokens. Either of these lines does."):
+        with card("text", Section("Tokens", "None of the chosen runs keeps its tokens. Either of these lines does.")):
             st.code(NO_TOKENS, language="python")
-    _ablations(view, step)
+    # An ablation may come after the last record, so the slider's right end shows the latest of all.
+    is_at_end = step is not None and step == analysis.steps(view.runs)[-1]
+    _ablations(view, None if is_at_end else step)
 
 
 def _tokens(runs: Runs, step: int | None) -> None:
     with toolbar():
-        learning = next((key for key, it in runs.items() if inputs(it, "token_alpha") is not None), None)
+        learning = next((key for key in runs if inputs(runs[key], "token_alpha") is not None), None)
         key = address.select("Run", "of", list(runs), learning, width=180)
         run = {key: runs[key]}
-        known = {name: it[0] for name, it in COLORS.items() if inputs(runs[key], name) is not None}
+        known = {name: section.title for name, section in COLORS.items() if inputs(runs[key], name) is not None}
         name = address.segments(
             "Colour by", "show", known, "token_entropy" if "token_entropy" in known else "token_contribution"
         )
@@ -51,17 +60,21 @@ def _tokens(runs: Runs, step: int | None) -> None:
         return
     token = address.number("token")
     token = token if token is not None and token < found.sizes["token"] else _word_near_middle(found)
-    with card("text", "The measured text", f"{COLORS[name][1]} Click a token."):
+    with card("text", Section("The measured text", f"{COLORS[name].caption} Click a token.")):
         draw = partial(plot.text, run, name, step, token=token, **labels)
-        chart("text", draw, partial(_text, run, name, step, labels), lambda it: address.write(token=it.get("first")))
-    with card("matrix", "This token's own mixing", "The other pages show means over tokens. This is a single one."):
+        chart(
+            "text", draw, partial(_text, run, name, step, labels), lambda point: address.write(token=point.get("first"))
+        )
+    with card(
+        "matrix", Section("This token's own mixing", "The other pages show means over tokens. This is a single one.")
+    ):
         data = partial(_of_token, run, "token_mixing", token, step)
         chart("token-matrix", partial(plot.token_matrix, run, token, step), data)
     if "token_logit_share" in known:
         caption = (
             "What each source adds directly to the logit of the predicted next token. Indirect paths are not in it."
         )
-        with card("logit", "This token's logit, by source", caption):
+        with card("logit", Section("This token's logit, by source", caption)):
             data = partial(_of_token, run, "token_logit_share", token, step)
             chart("logit-shares", partial(plot.logit_shares, run, token, step), data)
 
@@ -69,15 +82,16 @@ def _tokens(runs: Runs, step: int | None) -> None:
 def _word_near_middle(tokens: xr.Dataset) -> int:
     labels, places = tokens["label"].values.tolist(), tokens["token_position"].values
     middle = (places.max() + 1) // 2
-    return min(range(len(labels)), key=lambda it: (not labels[it].strip().isalnum(), abs(places[it] - middle)))
+    return min(range(len(labels)), key=lambda token: (not labels[token].strip().isalnum(), abs(places[token] - middle)))
 
 
 def _labels(run: xr.DataTree, name: str) -> dict[str, str]:
     record, dims, labels = analysis.record_at(run), analysis.QUANTITIES[name].dims, {}
     assert record is not None
     if "reader" in dims:
-        readers = {"mean": "mean of all"} | {it: it for it in record["reader"].values.tolist()}
-        if (reader := address.select("Reader", "reader", readers, width=140)) != "mean":
+        readers = {"mean": "mean of all"} | {label: label for label in record["reader"].values.tolist()}
+        reader = address.select("Reader", "reader", readers, width=140)
+        if reader != "mean":
             labels["reader"] = reader
     if "source" in dims:
         depth = int(record["reader_depth"].sel(labels).max())
@@ -93,27 +107,25 @@ def _of_token(run: Runs, name: str, token: int, step: int | None) -> str:
     return tables.to_csv(tokenwise.of_token(run, name, token, step))
 
 
-def _ablations(view: View, step: int | None) -> None:
-    kinds = {it: it.replace("-", ", ") for run in view.runs.values() for it in effects.kinds(run)}
+def _ablations(view: PageContext, step: int | None) -> None:
+    kinds = {found: found.replace("-", ", ") for run in view.runs.values() for found in effects.kinds(run)}
     if not kinds:
-        with card("ablation", "Ablations", "None of the chosen runs stores one. This line does."):
+        with card("ablation", Section("Ablations", "None of the chosen runs stores one. This line does.")):
             st.code(NO_ABLATIONS, language="python")
         return
     with toolbar():
         kind = address.select("Ablation", "ablation", kinds, width=200)
         log = address.segments("Scale", "scale", {"log": "Log", "linear": "Linear"}) == "log"
     having = {name: run for name, run in view.runs.items() if kind in effects.kinds(run)}
-    if view.seeds:
-        having = {names[0]: having[names[0]] for names in analysis.group_seeds(having).values()}
+    having = view.first_seeds(having)
     runs = dict(list(having.items())[:ABLATED_AT_ONCE])
     data, look = partial(_effects, runs, kind, step), {"log": log, "colors": view.colors}
-    caption = "How the loss changes under each edit, with a 95% interval. Above 0, the model needs what was taken."
-    with card("ablation", "Ablations", caption):
+    with card("ablation", sections.ABLATION):
         chart("ablations", partial(plot.ablation, runs, kind, step, **look), data)
         if len(runs) < len(having):
             markup.note(f"These are the first {len(runs)} of {len(having)} runs. Choose fewer to see the others.")
     if kind != "alpha":
-        with card("effect", "Weight against effect", "A large weight need not matter, and a small one may."):
+        with card("effect", sections.WEIGHT_AGAINST_EFFECT):
             chart("weight-against-effect", partial(plot.weight_against_effect, runs, kind, step, **look), data)
 
 

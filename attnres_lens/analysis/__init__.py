@@ -7,6 +7,7 @@ from attnres_lens.analysis.dilution import headline
 from attnres_lens.analysis.effects import ablations
 from attnres_lens.analysis.health import findings
 from attnres_lens.analysis.joining import caveats
+from attnres_lens.analysis.losses import with_loss_name
 from attnres_lens.analysis.queries import align, difference, drift, history, measure
 from attnres_lens.analysis.scaling import compute_multiplier, fit_scaling
 from attnres_lens.analysis.seeds import group_seeds, seed_band, settings
@@ -36,4 +37,5 @@ __all__ = [
     "settings",
     "steps",
     "tokens",
+    "with_loss_name",
 ]

@@ -7,15 +7,18 @@ from types import MappingProxyType
 import xarray as xr
 
 from attnres_lens.analysis import dilution, structure, weights
-from attnres_lens.analysis.weights import Weights
+from attnres_lens.analysis.selection import Data, by_name, group
+from attnres_lens.analysis.weights import ReaderWeights
 from attnres_lens.schema import VARIABLES, Definition
 
-Values = xr.DataArray | xr.Variable
-Formula = Callable[[xr.Dataset], Values | tuple[Values, ...]]
+MetricValues = xr.DataArray | xr.Variable
+Formula = Callable[[xr.Dataset], MetricValues | tuple[MetricValues, ...]]
 
 
 @dataclass(frozen=True)
 class Metric:
+    """A quantity that is computed from stored variables."""
+
     definition: Definition
     formula: Formula
     """Gives the value, or the value and what it would be under uniform weights."""
@@ -24,13 +27,13 @@ class Metric:
 
 
 def _metric(dims: str, long_name: str, text: str, formula: Formula, needs: str) -> Metric:
-    options = tuple(tuple(it.split()) for it in needs.split("|"))
+    options = tuple(tuple(option.split()) for option in needs.split("|"))
     return Metric(Definition(tuple(dims.split()), long_name, text), formula, options)
 
 
-def _of_weights(dims: str, long_name: str, text: str, formula: Callable[[Weights], xr.Variable]) -> Metric:
+def _of_weights(dims: str, long_name: str, text: str, formula: Callable[[ReaderWeights], xr.Variable]) -> Metric:
     def both(record: xr.Dataset) -> tuple[xr.Variable, xr.Variable]:
-        measured = Weights.of(record)
+        measured = ReaderWeights.of(record)
         return formula(measured), formula(measured.uniform())
 
     return _metric(dims, long_name, text, both, "alpha | mixing")
@@ -148,5 +151,31 @@ METRICS: dict[str, Metric] = {
     ),
 }
 
-#: The dimensions, name and definition of everything that `measure` and `history` take.
-QUANTITIES = MappingProxyType(VARIABLES | {name: it.definition for name, it in METRICS.items()})
+#: The dimensions, name and definition of every built-in quantity that `measure` and `history` take.
+QUANTITIES = MappingProxyType(VARIABLES | {name: metric.definition for name, metric in METRICS.items()})
+
+
+def statistics_of(data: Data) -> dict[str, dict[str, Definition]]:
+    """Return the variables of each statistic that any of these runs stores, by the statistic's name.
+
+    RMS is left out, since it has figures of its own. A user's statistic is known only from its variables' attributes.
+    """
+    found: dict[str, dict[str, Definition]] = {}
+    for run in by_name(data).values():
+        depth = group(run, "depth") or xr.Dataset()
+        for name, variable in depth.variables.items():
+            about = variable.attrs
+            if about.get("statistic", "rms") != "rms":
+                dims = tuple(str(dim) for dim in variable.dims if dim != "step")
+                definition = Definition(dims, about["long_name"], about["definition"])
+                found.setdefault(about["statistic"], {})[str(name)] = definition
+    # A store lists variables by name, which would put the gradient before the output.
+    return {statistic: dict(sorted(found[statistic].items(), key=lambda pair: len(pair[0]))) for statistic in found}
+
+
+def quantities_of(data: Data) -> dict[str, Definition]:
+    """Return `QUANTITIES`, and after them the variables of the user's own statistics in these runs."""
+    quantities = dict(QUANTITIES)
+    for variables in statistics_of(data).values():
+        quantities = quantities | variables
+    return quantities

@@ -19,10 +19,19 @@ def cost_table(
     ranks: int = 1,
     virtual_stages: int = 1,
 ) -> xr.Dataset:
-    """Memory traffic, block memory and pipeline traffic of a model's residuals, along `scheme`.
+    """Return the memory traffic, block memory and pipeline traffic of a model's residuals, along `scheme`.
 
-    `tokens` and `bytes_per_value` size the block memory. The pipeline has `ranks` devices with `virtual_stages` each.
     Full AttnRes's memory traffic is that of two-phase inference in groups of `block_size` sublayers.
+
+    Args:
+        n_sublayers: The model's attention and MLP sublayers, together.
+        d_model: The width of the stream.
+        block_size: The sublayers in a block.
+        n_streams: The streams of mHC.
+        tokens: The tokens whose blocks are in memory.
+        bytes_per_value: The size of one value in that memory.
+        ranks: The devices of the pipeline.
+        virtual_stages: The stages on each device.
     """
     shape = dict(locals())
     for name, value in shape.items():
@@ -42,7 +51,11 @@ def cost_table(
 
     columns: dict[str, tuple[Sequence[float], str, str]] = {
         "memory_traffic": (traffic, "memory traffic", "values per token and sublayer"),
-        "block_memory": ([it * tokens * d * bytes_per_value for it in kept], "memory of blocks or streams", "bytes"),
+        "block_memory": (
+            [count * tokens * d * bytes_per_value for count in kept],
+            "memory of blocks or streams",
+            "bytes",
+        ),
         "pipeline_traffic": (pipeline(stages * (stages - 1) / 2), "pipeline traffic", "values per token"),
         "cached_pipeline_traffic": (
             pipeline(ranks * (ranks - 1) / 2 + (virtual_stages - 1) * ranks**2),
@@ -52,7 +65,7 @@ def cost_table(
     }
     return xr.Dataset(
         {
-            name: ("scheme", [float(it) for it in values], {"long_name": long_name, "units": units})
+            name: ("scheme", list(map(float, values)), {"long_name": long_name, "units": units})
             for name, (values, long_name, units) in columns.items()
         },
         {"scheme": ["standard", "block", "full", "mhc"]},

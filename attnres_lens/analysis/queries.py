@@ -8,9 +8,9 @@ import xarray as xr
 from attnres_lens.analysis import evaluation
 from attnres_lens.analysis.evaluation import LIMIT, each_at, each_over
 from attnres_lens.analysis.joining import join, on_shared_axes, warn_if_unlike
-from attnres_lens.analysis.regrouping import By, has_blocks, regroup
+from attnres_lens.analysis.regrouping import Regrouping, has_blocks, regroup
 from attnres_lens.analysis.selection import Data, Run, by_name, group, is_lone, load, record_at
-from attnres_lens.analysis.weights import Weights, bare, block_numbers, mean, share, total
+from attnres_lens.analysis.weights import ReaderWeights, bare, block_numbers, mean, share, total
 from attnres_lens.errors import InputError
 
 #: A pattern has settled once it stays within this share of its greatest distance from the last one.
@@ -21,33 +21,59 @@ STILL = 0.01
 BY_COUNT = ("share", "alpha", "contribution")
 
 
-def measure(data: Data, name: str, step: int | None = None, *, by: By | None = None) -> xr.DataArray:
-    """One of `QUANTITIES`, or a logged scalar, at each run's latest record up to `step`.
+def measure(data: Data, name: str, step: int | None = None, *, by: Regrouping | None = None) -> xr.DataArray:
+    """Return one quantity of one record of each run.
 
     A metric of the weights has the coordinate `uniform`: what it would be with no preference. Several runs are joined
-    as in `align`. `by` regroups the result by source, by block, or into means by kind of sublayer.
+    as in `align`.
+
+    Args:
+        data: A record, a run, or a dict of them by name.
+        name: One of `al.analysis.QUANTITIES`, a variable of a statistic of your own, or a logged scalar.
+        step: Each run gives its latest record up to this step, or its first if all come later. By default, its last.
+        by: Regroups the result by "source", by "block", or into means by "kind" of sublayer.
+
+    Example:
+        al.analysis.measure(runs, "locality", by="kind").sel(kind="mlp")
     """
     warn_if_unlike(data)
+    name = evaluation.result_name(name)
     return _array(_together(data, _in_same_blocks(each_at(data, name, step, by), name, by)), name)
 
 
-def history(data: Data, name: str, *, by: By | None = None, limit: int | None = LIMIT, **labels: str) -> xr.DataArray:
-    """As `measure`, along `step`, with `tokens_seen` beside it. `labels` choose a part: `reader="final"`, `kind="mlp"`.
+def history(
+    data: Data, name: str, *, by: Regrouping | None = None, limit: int | None = LIMIT, **labels: str
+) -> xr.DataArray:
+    """Return one quantity along `step`, with `tokens_seen` beside it. One number a step always comes whole.
 
-    At most `limit` evenly spread records of each run are read; None reads all. Plain scalars always come whole.
+    Args:
+        data: A record, a run, or a dict of them by name.
+        name: One of `al.analysis.QUANTITIES`, a variable of a statistic of your own, or a logged scalar.
+        by: Regroups the result by "source", by "block", or into means by "kind" of sublayer.
+        limit: The most records to read of each run, evenly spread. None reads all.
+        labels: The part to take, as in `reader="final"`, `kind="mlp"` or `stat="max"`.
+
+    Example:
+        al.analysis.history(run, "mixing", reader="final", source="embed")
     """
     warn_if_unlike(data)
+    name = evaluation.result_name(name)
     return _array(_together(data, _in_same_blocks(each_over(data, name, limit, by, labels), name, by)), name)
 
 
 def align(
     data: Data, step: int | None = None, *, tokens_seen: float | None = None, names: str | Sequence[str] | None = None
 ) -> xr.Dataset:
-    """Each run's latest record up to a step, or up to a number of tokens seen, along `run`. Only those are read.
+    """Return several quantities of one record of each run, along `run`. Only those records are read.
 
-    `names` are any of `QUANTITIES`; by default what the records store, without queries and tokens. Runs whose blocks
-    differ are compared by source. Runs whose depths differ take the deepest one's labels, each filled from the sublayer
-    of its kind at the same relative depth, which `reader_label` and `source_label` name.
+    Runs whose blocks differ are compared by source. Runs whose depths differ take the deepest one's labels, each filled
+    from the sublayer of its kind at the same relative depth, which `reader_label` and `source_label` name.
+
+    Args:
+        data: A record, a run, or a dict of them by name.
+        step: Each run gives its latest record up to this step, or its first if all come later. By default, its last.
+        tokens_seen: In place of `step`: take the latest record up to this many tokens.
+        names: The quantities. By default, all that the records store, without queries and tokens.
     """
     runs = by_name(data)
     if step is not None and tokens_seen is not None:
@@ -56,20 +82,25 @@ def align(
     parts = {}
     for key, run in runs.items():
         at = step if tokens_seen is None else _step_of(key, run, tokens_seen)
-        if (record := record_at(run, at)) is None:
+        record = record_at(run, at)
+        if record is None:
             continue
-        stored = [str(name) for name, it in record.data_vars.items() if not {"channel", "token"} & set(it.dims)]
+        stored = [str(name) for name, values in record.data_vars.items() if not {"channel", "token"} & set(values.dims)]
         if names is None:
             parts[key] = load(record.drop_vars(set(record.data_vars) - set(stored)))
-        elif found := list(filter(None, (evaluation.at_step(run, it, at) for it in evaluation.as_list(names)))):
+            continue
+        quantities = [evaluation.at_step(run, name, at) for name in evaluation.as_list(names)]
+        found = [quantity for quantity in quantities if quantity is not None]
+        if found:
             parts[key] = xr.merge(found, compat="override", join="exact")
     for name in evaluation.as_list(names) if names is not None else ["mixing"]:
-        if not any(name in it for it in parts.values()):
+        if not any(name in part for part in parts.values()):
             each_at(runs, name, step)  # says why
     return join(parts, list(runs))
 
 
 def _step_of(name: str, run: Run, tokens_seen: float) -> int | None:
+    """Return the step of a run's latest record up to a number of tokens seen."""
     depth = group(run, "depth")
     if depth is None:
         return None
@@ -80,29 +111,40 @@ def _step_of(name: str, run: Run, tokens_seen: float) -> int | None:
     return int(steps[seen <= tokens_seen].max(initial=steps[0]))
 
 
-def difference(data: Data, name: str, step: int | None = None, *, by: By | None = None) -> xr.DataArray:
-    """The first of two runs minus the second, aligned as in `align`. `by="block"` uses the coarser run's blocks."""
+def difference(data: Data, name: str, step: int | None = None, *, by: Regrouping | None = None) -> xr.DataArray:
+    """Return a quantity of the first of two runs minus the second's, aligned as in `align`.
+
+    Args:
+        data: A dict of two runs by name.
+        name: One of `al.analysis.QUANTITIES`, a variable of a statistic of your own, or a logged scalar.
+        step: Each run gives its latest record up to this step, or its first if all come later. By default, its last.
+        by: Regroups the result by "source", by "block", or into means by "kind" of sublayer. Blocks are those of the
+            coarser run.
+    """
     warn_if_unlike(data)
     return subtract(data, name, step, by)[name]
 
 
-def subtract(data: Data, name: str, step: int | None, by: By | None) -> xr.Dataset:
+def subtract(data: Data, name: str, step: int | None, by: Regrouping | None) -> xr.Dataset:
+    """Return what `difference` does, with all the coordinates that a heatmap needs."""
     runs = by_name(data)
     if len(runs) != 2:
         raise InputError(f"A difference takes two runs by name; got {len(runs)}.")
     parts = each_at(runs, name, step, None if by == "block" else by)
-    if absent := [key for key in runs if key not in parts]:
+    absent = [key for key in runs if key not in parts]
+    if absent:
         raise InputError(f"{absent[0]} has no {name}. Every run with a record has mixing, share and contribution.")
-    if name in BY_COUNT and len(depths := {it.sizes["source"] - 1 for it in parts.values()}) > 1:
+    depths = {part.sizes["source"] - 1 for part in parts.values()} if name in BY_COUNT else set()
+    if len(depths) > 1:
         raise InputError(
             f"With {min(depths)} and {max(depths)} sublayers, {name} differs by the number of sources alone. "
             "Take the difference of ratio_to_uniform."
         )
-    first, second = (it[name] for it in on_shared_axes(parts).values())
+    first, second = (part[name] for part in on_shared_axes(parts).values())
     if first.dtype.kind not in "fi" or name == "status" or first.shape != second.shape:
         raise InputError(f"These runs' {name} cannot be subtracted: it is no number, or their shapes differ.")
     # The deepest run lends its coordinates, and of two equally deep ones the one with the fewest blocks.
-    lender = max(parts.values(), key=lambda it: (it.sizes.get("source", 0), -_n_blocks(it)))
+    lender = max(parts.values(), key=lambda part: (part.sizes.get("source", 0), -_n_blocks(part)))
     frame = lender.drop_vars([*lender.data_vars, "step"], errors="ignore")
     gap = (bare(first) - bare(second)).assign_attrs(long_name=f"difference in {first.attrs.get('long_name', name)}")
     return regroup(frame.assign({name: gap}), "block" if by == "block" else None)
@@ -113,17 +155,22 @@ def _n_blocks(part: xr.Dataset) -> float:
 
 
 def drift(data: Data, *, limit: int | None = LIMIT) -> xr.Dataset:
-    """How far the mixing pattern has moved, over at most `limit` records of each run.
+    """Return how far each run's mixing pattern has moved.
 
     `from_first` and `to_last` are the part of a reader's `share` that must move to give that of the first and of the
     last record, averaged over readers. From `settled_step` on, `to_last` stays within a tenth of its peak. It is NaN if
     only the last record does, or if the pattern never moved. A decaying learning rate settles any pattern.
+
+    Args:
+        data: A record, a run, or a dict of them by name.
+        limit: The most records to read of each run, evenly spread. None reads all.
     """
     warn_if_unlike(data)
     return _together(data, each_drift(data, limit))
 
 
 def each_drift(data: Data, limit: int | None) -> dict[str, xr.Dataset]:
+    """Return `drift` of each run that has records over steps."""
     return evaluation.of_each(data, "share", lambda run: _drift(run, limit), " over steps")
 
 
@@ -132,11 +179,11 @@ def _drift(run: Run, limit: int | None) -> xr.Dataset | None:
     if stored is None or not stored.sizes.get("step"):
         return None
     stored = stored.isel(step=evaluation.spread_out(stored.sizes["step"], limit)).compute()
-    weights, steps = Weights.of(stored), stored["step"].values
+    weights, steps = ReaderWeights.of(stored), stored["step"].values
     shares = share(weights)
     first, last = (
-        mean(total(abs(shares - shares.isel(step=it)), weights.seen) / 2, weights.n_blocks > 1, "reader")
-        for it in (0, -1)
+        mean(total(abs(shares - shares.isel(step=end)), weights.seen) / 2, weights.n_blocks > 1, "reader")
+        for end in (0, -1)
     )
     peak = float(last.fillna(0).max())
     since = np.flatnonzero(~(last.values <= SETTLED * peak)).max(initial=-1) + 1
@@ -145,8 +192,10 @@ def _drift(run: Run, limit: int | None) -> xr.Dataset | None:
     return xr.Dataset({"from_first": first, "to_last": last, "settled_step": settled}, {"step": steps})
 
 
-def _in_same_blocks(parts: dict[str, xr.Dataset], name: str, by: By | None) -> dict[str, xr.Dataset]:
-    blockings = {(*it["source_block"].values,) for it in parts.values() if {"block", "source"} & set(it[name].dims)}
+def _in_same_blocks(parts: dict[str, xr.Dataset], name: str, by: Regrouping | None) -> dict[str, xr.Dataset]:
+    blockings = {
+        (*part["source_block"].values,) for part in parts.values() if {"block", "source"} & set(part[name].dims)
+    }
     if by == "block" and len(blockings) > 1:
         raise InputError("These runs' blocks differ. Compare them by source, or take the difference of two by block.")
     return parts

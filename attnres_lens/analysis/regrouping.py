@@ -8,7 +8,7 @@ import xarray as xr
 from attnres_lens.analysis.weights import bare, block_numbers, mean
 from attnres_lens.errors import InputError
 
-By = Literal["source", "block", "kind"]
+Regrouping = Literal["source", "block", "kind"]
 
 #: A block has the sum of its sources' values of these, and the mean of all others.
 ADDITIVE = ("share", "contribution", "token_contribution", "token_logit_share")
@@ -16,25 +16,28 @@ ALL = "all"
 
 
 def visible(record: xr.Dataset) -> xr.DataArray:
-    """Which sources come before each reader."""
+    """Return which sources come before each reader."""
     before = np.arange(record.sizes["source"]) <= record["reader_depth"].values[:, None]
     return xr.DataArray(before, dims=("reader", "source"))
 
 
 def has_blocks(record: xr.Dataset) -> bool:
+    """Return whether the model's sources are summed in blocks."""
     return bool((record["source_block"] != "").all())
 
 
-def regroup(part: xr.Dataset, by: By | None) -> xr.Dataset:
-    """`part` has all of a record's coordinates. Variables that `by` does not concern stay as they are."""
+def regroup(part: xr.Dataset, by: Regrouping | None) -> xr.Dataset:
+    """Regroup a dataset that has all of a record's coordinates. Variables that `by` does not concern are kept."""
     if by is None:
         return part
-    if by not in get_args(By):
-        raise InputError(f"by must be one of {', '.join(get_args(By))}; got {by!r}.")
+    if by not in get_args(Regrouping):
+        raise InputError(f"by must be one of {', '.join(get_args(Regrouping))}; got {by!r}.")
     if "source" not in part.coords or (by == "block" and not has_blocks(part)):
         return part
     change = {"source": _by_source, "block": _by_block, "kind": _by_kind}[by]
-    changed = part.assign({name: change(part, it).assign_attrs(it.attrs) for name, it in part.data_vars.items()})
+    changed = part.assign(
+        {name: change(part, values).assign_attrs(values.attrs) for name, values in part.data_vars.items()}
+    )
     if by == "block":
         return changed.assign_coords(block=list(dict.fromkeys(part["source_block"].values.tolist())))
     return changed.drop_vars("block", errors="ignore")
@@ -56,7 +59,7 @@ def _by_block(part: xr.Dataset, values: xr.DataArray) -> xr.DataArray:
 
     def add(cells: xr.DataArray) -> xr.DataArray:
         dims = {"input_core_dims": [["source"]], "output_core_dims": [["block"]]}
-        return xr.apply_ufunc(lambda it: np.add.reduceat(it.astype(float), starts, axis=-1), cells, **dims)  # type: ignore[arg-type]
+        return xr.apply_ufunc(lambda array: np.add.reduceat(array.astype(float), starts, axis=-1), cells, **dims)  # type: ignore[arg-type]
 
     seen = visible(part) if "reader" in values.dims else xr.ones_like(bare(part["source"]), bool)
     sums, counts = add(bare(values).where(seen, 0)), add(seen)
@@ -65,7 +68,7 @@ def _by_block(part: xr.Dataset, values: xr.DataArray) -> xr.DataArray:
 
 
 def _by_kind(part: xr.Dataset, values: xr.DataArray) -> xr.DataArray:
-    along = [str(it) for it in values.dims if it in ("reader", "other_reader", "source", "block")]
+    along = [str(name) for name in values.dims if name in ("reader", "other_reader", "source", "block")]
     if not along:
         return values
     if along not in (["reader"], ["source"]):
@@ -74,8 +77,9 @@ def _by_kind(part: xr.Dataset, values: xr.DataArray) -> xr.DataArray:
     kinds = bare(part[f"{dim}_kind"])
     counted = bare(part["n_visible"]) > 1 if dim == "reader" else kinds != kinds[0]
     # A metric that has no value under uniform weights is not defined there, which is not the same as unknown.
-    if (uniform := f"{str(values.name).removesuffix('_uniform')}_uniform") in part:
+    uniform = str(values.name).removesuffix("_uniform") + "_uniform"
+    if uniform in part:
         counted = bare(part[uniform]).notnull()
     names = list(dict.fromkeys(kinds.values.tolist()))
-    chosen = xr.concat([counted, *(counted & (kinds == it) for it in names)], "kind")
+    chosen = xr.concat([counted, *(counted & (kinds == kind) for kind in names)], "kind")
     return xr.DataArray(mean(values.variable, chosen.variable, dim)).assign_coords(kind=[ALL, *names])

@@ -11,65 +11,86 @@ from attnres_lens.errors import InputError, require_count
 
 Run = xr.Dataset | xr.DataTree
 Data = Run | Mapping[str, Run]
-R = TypeVar("R", bound=Run)
+SameRun = TypeVar("SameRun", bound=Run)
 
 
 def by_name(data: Data) -> dict[str, Run]:
-    """One entry per run. A lone run is named after its folder, and a lone record after its model."""
+    """Return a dict with one entry per run. A lone run is named after its folder, and a lone record after its model.
+
+    Args:
+        data: A record, a run, or a dict of them by name.
+    """
     if isinstance(data, xr.Dataset | xr.DataTree):
         data = data.root if isinstance(data, xr.DataTree) else data
         model = data.attrs.get("model", {})
         source = PurePath(data.encoding.get("source", "")).name.removesuffix(".zarr")
         return {source or model.get("name") or model.get("class") or "run": data}
-    if not isinstance(data, Mapping) or not data or not all(isinstance(it, Run) for it in data.values()):
+    if not isinstance(data, Mapping) or not data or not all(isinstance(run, Run) for run in data.values()):
         raise InputError(f"Expected a record, a run, or at least one of them by name in a dict; got {data!r:.60}.")
     return {str(name): run for name, run in data.items() if isinstance(run, Run)}
 
 
 def is_lone(data: Data) -> bool:
+    """Return whether this is one record or run, and not a dict of them."""
     return isinstance(data, xr.Dataset | xr.DataTree)
 
 
 def attributes(run: Run) -> dict[Any, Any]:
+    """Return the attributes of a record, or of a run's root."""
     return (run.root if isinstance(run, xr.DataTree) else run).attrs
 
 
-def oldest_first(runs: Mapping[str, R]) -> dict[str, R]:
-    """Colours are dealt in this order, so that a new run takes none from the others."""
-    return {it: runs[it] for it in sorted(runs, key=lambda it: (str(attributes(runs[it]).get("created", "")), it))}
+def oldest_first(runs: Mapping[str, SameRun]) -> dict[str, SameRun]:
+    """Sort runs by age. Colours are dealt in this order, so that a new run takes none from the others."""
+    return {
+        name: runs[name]
+        for name in sorted(runs, key=lambda name: (str(attributes(runs[name]).get("created", "")), name))
+    }
 
 
 def group(run: Run, name: str) -> xr.Dataset | None:
-    """One of a run's groups, with the run's attributes. A record is its own `depth`."""
+    """Return one of a run's groups, with the run's attributes. A record is its own `depth`."""
     if isinstance(run, xr.Dataset):
         return run if name == "depth" else None
     return run.root[name].to_dataset().assign_attrs(run.root.attrs) if name in run.root.children else None
 
 
+def logged(run: Run) -> dict[str, xr.DataArray]:
+    """Return the run's scalars, still lazy, by the names that they were logged under."""
+    scalars = group(run, "scalars") or xr.Dataset()
+    return {str(values.attrs.get("long_name", key)): values for key, values in scalars.items()}
+
+
 def with_labels(part: xr.Dataset) -> xr.Dataset:
-    """With its coordinates in memory, and their text as in a fresh record: xarray cannot pad or join a store's."""
+    """Read the coordinates into memory, with text as in a fresh record: xarray cannot pad or join a store's."""
     return _replaced(part, part.coords)
 
 
 def with_all_labels(run: xr.DataTree) -> xr.DataTree:
-    """For a run that will be drawn many times: every group's coordinates, and the scalars, are read once."""
-    groups = {name: (load if name == "scalars" else with_labels)(it.to_dataset()) for name, it in run.children.items()}
+    """Read every group's coordinates, and the scalars, once. This suits a run that will be drawn many times."""
+    groups = {
+        name: (load if name == "scalars" else with_labels)(child.to_dataset()) for name, child in run.children.items()
+    }
     ready = xr.DataTree.from_dict({"/": xr.Dataset(attrs=run.attrs), **groups})
     ready.encoding = run.encoding
     return ready
 
 
 def load(part: xr.Dataset) -> xr.Dataset:
+    """Read all variables and coordinates into memory."""
     return _replaced(part, part.variables)
 
 
 def _replaced(part: xr.Dataset, names: Container[Hashable]) -> xr.Dataset:
-    # Building a Dataset takes milliseconds, so labels that have been read already are left as they are.
-    if not any(part.variables[it].dtype.kind in "TO" for it in part.coords):
+    """Return the dataset with the variables of these names in memory."""
+    has_unread_labels = any(part.variables[key].dtype.kind in "TO" for key in part.coords)
+    if not has_unread_labels:  # building a Dataset takes milliseconds, so it is avoided where it can be
         data = {key: _plain(part.variables[key]).data for key in part.data_vars if key in names}
         return part.copy(data=data).drop_encoding() if data else part
-    found = {key: _plain(it) if key in names else it for key, it in part.variables.items()}
-    return xr.Dataset({it: found[it] for it in part.data_vars}, {it: found[it] for it in part.coords}, part.attrs)
+    variables = {key: _plain(variable) if key in names else variable for key, variable in part.variables.items()}
+    data_vars = {key: variables[key] for key in part.data_vars}
+    coords = {key: variables[key] for key in part.coords}
+    return xr.Dataset(data_vars, coords, part.attrs)
 
 
 def _plain(variable: xr.Variable) -> xr.Variable:
@@ -80,19 +101,26 @@ def _plain(variable: xr.Variable) -> xr.Variable:
 
 
 def steps(data: Data) -> list[int]:
-    """Every step at which any of the runs has a record."""
-    depths = [group(run, "depth") for run in by_name(data).values()]
-    found = (np.atleast_1d(it["step"].values).tolist() for it in depths if it is not None and "step" in it.coords)
-    return sorted(map(int, set().union(*found)))
+    """Return every step at which any of the runs has a record, in order.
+
+    Args:
+        data: A record, a run, or a dict of them by name.
+    """
+    found: set[int] = set()
+    for run in by_name(data).values():
+        depth = group(run, "depth")
+        if depth is not None and "step" in depth.coords:
+            found.update(map(int, np.atleast_1d(depth["step"].values)))
+    return sorted(found)
 
 
-def over_training(runs: Mapping[str, R]) -> dict[str, R]:
-    """Without single looks at a model, which have no place on an axis of steps, unless there is nothing else."""
+def over_training(runs: Mapping[str, SameRun]) -> dict[str, SameRun]:
+    """Leave out single looks at a model, which have no place on an axis of steps, unless there is nothing else."""
     return {name: run for name, run in runs.items() if not is_one_look(run)} or dict(runs)
 
 
 def is_one_look(run: Run) -> bool:
-    """Whether the run is one measurement of a model, and no part of its training."""
+    """Return whether the run is one measurement of a model, and no part of its training."""
     depth = group(run, "depth")
     if depth is None or "step" not in depth.dims:
         return depth is not None and "step" not in depth.coords
@@ -101,7 +129,12 @@ def is_one_look(run: Run) -> bool:
 
 
 def record_at(run: Run, step: int | None = None) -> xr.Dataset | None:
-    """The latest record at or before `step`, or the first if all come later; None if there is none. Still lazy."""
+    """Return one record of a run, still lazy, or None if the run has no record yet.
+
+    Args:
+        run: A record or a run.
+        step: The latest record up to this step is taken, or the first if all come later. By default, the last.
+    """
     if step is not None:
         require_count("step", step, least=0)
     depth = group(run, "depth")
@@ -116,5 +149,11 @@ def record_at(run: Run, step: int | None = None) -> xr.Dataset | None:
 
 
 def records(data: Data, step: int | None = None) -> dict[str, xr.Dataset]:
-    """`record_at` of each run that has a record."""
-    return {name: record for name, run in by_name(data).items() if (record := record_at(run, step)) is not None}
+    """Return `record_at` of each run that has a record, by the run's name.
+
+    Args:
+        data: A record, a run, or a dict of them by name.
+        step: Each run gives its latest record up to this step, or its first if all come later. By default, its last.
+    """
+    found = {name: record_at(run, step) for name, run in by_name(data).items()}
+    return {name: record for name, record in found.items() if record is not None}

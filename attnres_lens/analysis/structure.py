@@ -11,9 +11,10 @@ ROUNDING = {"float64": 1e-13, "float32": 2**-23, "float16": 2**-10, "bfloat16": 
 
 
 def semiseparable_rank(record: xr.Dataset) -> xr.DataArray:
+    """Return, for each token, the largest rank of a submatrix inside its visible triangle."""
     newest = newest_places(record)
     dtypes = (record.attrs.get("model", {}).get("dtype"), record["token_mixing"].dtype.name)
-    rounding = max(ROUNDING.get(it, ROUNDING["float32"]) for it in dtypes)
+    rounding = max(ROUNDING.get(dtype, ROUNDING["float32"]) for dtype in dtypes)
 
     def rank(mixing: np.ndarray, error: np.ndarray) -> np.ndarray:
         visible = np.arange(record.sizes["source"]) <= newest[:, None]
@@ -29,15 +30,17 @@ def semiseparable_rank(record: xr.Dataset) -> xr.DataArray:
         ranks[known] = largest
         return ranks
 
-    arrays = (bare(record[it]) for it in ("token_mixing", "token_mixing_error"))
+    arrays = (bare(record[name]) for name in ("token_mixing", "token_mixing_error"))
     return xr.apply_ufunc(rank, *arrays, input_core_dims=[["reader", "source"]] * 2)
 
 
 def query_norm(record: xr.Dataset) -> xr.DataArray:
+    """Return the L2 norm of each reader's effective query."""
     return (bare(record["query"]).astype(float) ** 2).sum("channel", skipna=False) ** 0.5
 
 
 def query_similarity(record: xr.Dataset) -> xr.DataArray:
+    """Return the cosine between each two readers' effective queries."""
     norm = query_norm(record)
     unit = bare(record["query"]) / norm.where(norm > 0)
     return xr.dot(unit, unit.rename(reader="other_reader"), dim="channel")

@@ -4,21 +4,23 @@ import numpy as np
 import xarray as xr
 
 from attnres_lens.analysis.evaluation import at_step, each_at
-from attnres_lens.analysis.regrouping import By
+from attnres_lens.analysis.regrouping import Regrouping
 from attnres_lens.analysis.selection import Data, Run, by_name, group, load, record_at
 from attnres_lens.analysis.weights import bare, mean
 from attnres_lens.errors import InputError, require_count
 from attnres_lens.schema import listed
 
 ABOUT = ("token_sequence", "token_position", "token_id", "token_text")
-_SIGNS = {ord("\n"): "↵", ord("\t"): "⇥"} | {it: 0x2400 + it for it in range(32) if chr(it) not in "\n\t"}
+_SIGNS = {ord("\n"): "↵", ord("\t"): "⇥"} | {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"}
 
 
 def has_tokens(run: Run) -> bool:
-    return any(it is not None and "token_id" in it for it in (group(run, "tokens"), group(run, "depth")))
+    """Return whether the run keeps values for single tokens."""
+    return any(holder is not None and "token_id" in holder for holder in (group(run, "tokens"), group(run, "depth")))
 
 
 def one_run(data: Data) -> tuple[str, Run]:
+    """Return the name and the run, and refuse several."""
     runs = by_name(data)
     if len(runs) != 1:
         raise InputError(f"Tokens are shown for one record or run at a time; got {listed(runs)}.")
@@ -26,7 +28,12 @@ def one_run(data: Data) -> tuple[str, Run]:
 
 
 def tokens(data: Data, step: int | None = None) -> xr.Dataset:
-    """The kept tokens of one record or run, in reading order, with a `label` that can be printed on one line."""
+    """Return the kept tokens in reading order, each with a `label` that can be printed on one line.
+
+    Args:
+        data: One record or run, measured with `per_token=True`.
+        step: Each run gives its latest record up to this step, or its first if all come later. By default, its last.
+    """
     _, run = one_run(data)
     if not has_tokens(run):
         each_at(run, "token_id", step)  # says why
@@ -36,17 +43,19 @@ def tokens(data: Data, step: int | None = None) -> xr.Dataset:
     assert record is not None
     found = load(record)
     found = found.isel(token=found["token_position"].values >= 0)
-    labels = [spelled(*it) for it in zip(found["token_text"].values, found["token_id"].values, strict=True)]
+    labels = [
+        spelled(*text_and_id) for text_and_id in zip(found["token_text"].values, found["token_id"].values, strict=True)
+    ]
     return found.assign(label=("token", np.array(labels, str)))
 
 
 def spelled(text: str, token_id: int) -> str:
-    """Control characters become signs. Without a tokenizer, a token goes by its id."""
+    """Return a token's text with control characters as signs. Without a tokenizer, a token goes by its id."""
     return str(text).translate(_SIGNS) or (f"#{token_id}" if token_id >= 0 else "?")
 
 
-def of_token(data: Data, name: str, token: int, step: int | None = None, by: By | None = None) -> xr.Dataset:
-    """One token's part of a quantity. `token` counts the kept tokens from 0, or back from −1."""
+def of_token(data: Data, name: str, token: int, step: int | None = None, by: Regrouping | None = None) -> xr.Dataset:
+    """Return one token's part of a quantity. `token` counts the kept tokens from 0, or back from −1."""
     key, run = one_run(data)
     found = tokens(run, step)
     count = found.sizes["token"]
@@ -54,13 +63,13 @@ def of_token(data: Data, name: str, token: int, step: int | None = None, by: By 
     if token >= count:
         raise InputError(f"{key} keeps {count} tokens, counted from 0; got token {token}.")
     part = at_step(run, name, step, by, token=token % count) or each_at(run, name, step).popitem()[1]
-    return part.assign_coords({it: found[it].values[token] for it in (*ABOUT, "label")})
+    return part.assign_coords({column: found[column].values[token] for column in (*ABOUT, "label")})
 
 
 def per_token(data: Data, name: str, step: int | None = None, **labels: str) -> xr.Dataset:
-    """The kept tokens, with a `value` each. Without a reader, the mean over those that have a choice and see it."""
+    """Return the kept tokens with a `value` each. Without a reader, it is the mean over those that have a choice."""
     found = tokens(data, step)
-    by: By | None = "block" if "block" in labels else "source" if "source" in labels else None
+    by: Regrouping | None = "block" if "block" in labels else "source" if "source" in labels else None
     part = each_at(data, name, step, by).popitem()[1]
     if "token" not in part[name].dims or part[name].dtype.kind not in "fi":
         raise InputError(f"{name} is not a number for each token.")
@@ -74,6 +83,7 @@ def per_token(data: Data, name: str, step: int | None = None, **labels: str) -> 
             names = part["source_block" if by == "block" else "source"].values.tolist()
             seeing &= part["reader_depth"].values >= names.index(labels[by])
         values = xr.DataArray(mean(values.variable, xr.Variable("reader", seeing), "reader"))
-    if left := [str(it) for it in values.dims if it != "token"]:
+    left = [str(dim) for dim in values.dims if dim != "token"]
+    if left:
         raise InputError(f"A value of {name} for each token needs a choice of {left[0]}, as in {left[0]}='embed'.")
     return found.assign(value=bare(values).assign_attrs(part[name].attrs))

@@ -16,8 +16,8 @@ FAR = 2
 
 
 @dataclass(frozen=True)
-class Weights:
-    """All by source, so that runs with different blocks compare: each source carries the weight of its block."""
+class ReaderWeights:
+    """Each reader's weights by source, so that runs with different blocks compare. A source has its block's weight."""
 
     value: xr.Variable
     members: xr.Variable
@@ -28,14 +28,15 @@ class Weights:
     """1 for the reader's newest source."""
 
     @classmethod
-    def of(cls, record: xr.Dataset) -> "Weights":
+    def of(cls, record: xr.Dataset) -> "ReaderWeights":
+        """Take the weights from a record, or from records along `step`."""
         place = np.arange(record.sizes["source"])
         block = block_numbers(record) if "alpha" in record else place
         newest = newest_places(record)[:, None]
         first, last = np.searchsorted(block, block), np.searchsorted(block, block, side="right") - 1
         members, blocks_back, sources_back = (
-            xr.Variable(("reader", "source"), np.where(place <= newest, it, np.nan))
-            for it in (np.minimum(last, newest) - first + 1, block[newest] - block, newest - place + 1)
+            xr.Variable(("reader", "source"), np.where(place <= newest, counts, np.nan))
+            for counts in (np.minimum(last, newest) - first + 1, block[newest] - block, newest - place + 1)
         )
         seen = members.notnull()
         if "alpha" in record:
@@ -53,14 +54,16 @@ class Weights:
     def n_blocks(self) -> xr.Variable:
         return self.blocks_back.reduce(np.fmax.reduce, "source") + 1
 
-    def uniform(self) -> "Weights":
+    def uniform(self) -> "ReaderWeights":
+        """Return the weights that the same readers would have with no preference."""
         return replace(self, value=only(1 / self.n_blocks, self.seen))
 
     def on(self, sources: xr.Variable) -> xr.Variable:
-        """The weight on the blocks of these sources."""
+        """Return the weight on the blocks of these sources."""
         return self.choosing(total(self.value / self.members, sources & self.seen))
 
     def choosing(self, values: xr.Variable) -> xr.Variable:
+        """Blank the readers that see a single block, since they have no choice."""
         return only(values, self.n_blocks > 1)
 
     @property
@@ -69,74 +72,78 @@ class Weights:
 
 
 def bare(values: xr.DataArray) -> xr.DataArray:
-    """Without coordinates, which every operation would compare. They are put back on the result."""
+    """Drop the coordinates, which every operation would compare. Callers put them back on the result."""
     return xr.DataArray(values.variable.to_base_variable().data, dims=values.dims)
 
 
 def newest_places(record: xr.Dataset) -> np.ndarray:
-    """The number of the latest source that can reach each reader."""
+    """Return the number of the latest source that can reach each reader."""
     places = {name: place for place, name in enumerate(record["source"].values.tolist())}
-    return np.array([places[it] for it in record["reader_newest"].values.tolist()])
+    return np.array([places[source] for source in record["reader_newest"].values.tolist()])
 
 
 def block_numbers(record: xr.Dataset) -> np.ndarray:
-    """Each source's block, counted from 0. Without blocks, each source is one."""
+    """Return each source's block, counted from 0. Without blocks, each source is one."""
     names = record["source_block"].values
     return np.cumsum(np.r_[False, (names[1:] != names[:-1]) | (names[1:] == "")])
 
 
 def only(values: xr.Variable, where: xr.Variable, other: float = np.nan) -> xr.Variable:
-    """`values.where`, in a fraction of its time."""
+    """Do what `values.where` does, in a fraction of its time."""
     dims = list(dict.fromkeys([*values.dims, *where.dims]))
-    kept, known = (it.set_dims(dims).data for it in (where, values))
+    kept, known = (array.set_dims(dims).data for array in (where, values))
     return xr.Variable(dims, np.where(kept, known, other))
 
 
 def total(values: xr.Variable, where: xr.Variable, dim: str = "source") -> xr.Variable:
-    """The sum over the chosen cells: NaN if one of those is."""
+    """Return the sum over the chosen cells, which is NaN if one of those is."""
     return only(values, where, 0).reduce(np.sum, dim)
 
 
 def mean(values: xr.Variable, where: xr.Variable, dim: str) -> xr.Variable:
+    """Return the mean over the chosen cells, which is NaN if one of those is, or if none is chosen."""
     count = where.sum(dim)
     return total(values, where, dim) / count.where(count > 0)
 
 
-def share(weights: Weights) -> xr.Variable:
+# The formulas of the metrics. `catalog.METRICS` has the definition of each.
+
+
+def share(weights: ReaderWeights) -> xr.Variable:
     return weights.value / total(weights.value, weights.seen)
 
 
-def ratio_to_uniform(weights: Weights) -> xr.Variable:
+def ratio_to_uniform(weights: ReaderWeights) -> xr.Variable:
     return weights.value * weights.n_blocks
 
 
-def locality(weights: Weights) -> xr.Variable:
+def locality(weights: ReaderWeights) -> xr.Variable:
     return weights.on(weights.blocks_back == 0)
 
 
-def embedding_weight(weights: Weights) -> xr.Variable:
+def embedding_weight(weights: ReaderWeights) -> xr.Variable:
     return weights.on(weights.is_embedding)
 
 
-def far_skips(weights: Weights) -> xr.Variable:
+def far_skips(weights: ReaderWeights) -> xr.Variable:
     return weights.on((weights.blocks_back >= FAR) & ~weights.is_embedding)
 
 
-def look_back(weights: Weights) -> xr.Variable:
+def look_back(weights: ReaderWeights) -> xr.Variable:
     return weights.choosing(total(share(weights) * weights.sources_back, weights.seen))
 
 
-def preference(weights: Weights) -> xr.Variable:
+def preference(weights: ReaderWeights) -> xr.Variable:
     gaps = abs(weights.value - 1 / weights.n_blocks) / weights.members
     return weights.choosing(total(gaps, weights.seen) / 2)
 
 
-def sink(weights: Weights) -> xr.Variable:
+def sink(weights: ReaderWeights) -> xr.Variable:
     return mean(ratio_to_uniform(weights), weights.blocks_back > 0, "reader")
 
 
 def entropy(record: xr.Dataset) -> tuple[xr.Variable, xr.Variable]:
-    weights = Weights.of(record)
+    weights = ReaderWeights.of(record)
     return weights.choosing(record.variables["alpha_entropy"]), weights.choosing(xr.ufuncs.log(weights.n_blocks))
 
 
@@ -147,11 +154,11 @@ def token_entropy(record: xr.Dataset) -> xr.Variable:
 
 
 def effective_blocks(record: xr.Dataset) -> tuple[xr.Variable, ...]:
-    return tuple(xr.ufuncs.exp(it) for it in entropy(record))
+    return tuple(xr.ufuncs.exp(nats) for nats in entropy(record))
 
 
 def token_dependence(record: xr.Dataset) -> tuple[xr.Variable, xr.Variable]:
-    weights = Weights.of(record)
+    weights = ReaderWeights.of(record)
     if "alpha" in record:
         seen = xr.Variable("block", np.arange(record.sizes["block"])) < weights.n_blocks
         ratio = total(record.variables["alpha_std"], seen, "block")

@@ -7,37 +7,49 @@ from typing import TYPE_CHECKING, Annotated
 from tyro.conf import Positional, arg
 
 from attnres_lens.cli import launch
-from attnres_lens.errors import NotFoundError
+from attnres_lens.errors import NotFoundError, StoreError
 
 if TYPE_CHECKING:
     import xarray as xr
 
+#: Text, since a `Path` would turn `s3://bucket` into the local `s3:/bucket` before it could be refused.
+RunPaths = Annotated[Positional[tuple[str, ...]], arg(metavar="[PATH [PATH ...]]")]
 
-def _open(paths: tuple[Path, ...]) -> "dict[str, xr.DataTree]":
-    from attnres_lens.store import find_runs, open_runs
 
-    paths = paths or (launch.runs_folder(),)
-    found = {path: list(find_runs(path).values()) for path in paths}
-    if empty := [path for path, runs in found.items() if not runs]:
-        raise NotFoundError(f"There is no run at or below {empty[0]}.")
-    return open_runs(paths[0] if len(paths) == 1 else [run for runs in found.values() for run in runs])
+def _open(given: tuple[str, ...]) -> "dict[str, xr.DataTree]":
+    """Open the runs at or below these paths. A damaged one is named in a warning, and left out."""
+    from attnres_lens.store import find_runs, local_path, open_runs
+
+    paths = [local_path(path) for path in given or (launch.runs_folder(),)]
+    found: list[Path] = []
+    for path in paths:
+        below = find_runs(path)
+        if not below:
+            raise NotFoundError(f"There is no run at or below {path}.")
+        found += below.values()
+    runs = open_runs(paths[0] if len(paths) == 1 else found, skip_damaged=True)
+    if not runs:
+        raise StoreError(f"Every run at or below {', '.join(map(str, paths))} is damaged.")
+    return runs
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
     """Write the findings, the paper's scorecard and the figures as one page that opens offline."""
 
-    runs: Positional[tuple[Path, ...]] = ()
+    runs: RunPaths = ()
     """Runs, or folders of them; by default the folder of runs."""
     out: Annotated[Path, arg(aliases=["-o"])] = Path("report.html")
     """The page."""
     step: int | None = None
     """Show each run's latest record up to this step."""
+    loss_name: str | None = None
+    """The logged scalar that is the loss, where its name does not tell."""
 
     def run(self) -> None:
         from attnres_lens.reporting import report
 
-        print(f"Wrote {report(_open(self.runs), self.out, self.step)}.")
+        print(f"Wrote {report(_open(self.runs), self.out, self.step, loss_name=self.loss_name)}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +58,7 @@ class Export:
 
     name: Positional[str]
     """Such as alpha, locality, scalars/loss or ablation-source-zero."""
-    runs: Positional[tuple[Path, ...]] = ()
+    runs: RunPaths = ()
     """Runs, or folders of them; by default the folder of runs."""
     out: Annotated[Path, arg(aliases=["-o"])] = Path("export.csv")
     """The table."""

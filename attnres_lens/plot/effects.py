@@ -1,7 +1,7 @@
 """Ablations: what the loss does when a part of the mixing is taken away."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,7 @@ from attnres_lens.analysis.effects import each_ablation
 from attnres_lens.analysis.selection import Data
 from attnres_lens.errors import InputError
 from attnres_lens.plot import scales, theme
-from attnres_lens.plot.grid import Grid, Spec
+from attnres_lens.plot.grid import PanelGrid, Spec
 from attnres_lens.plot.lines import Colors, in_rows
 
 PANEL_HEIGHT, MATRIX_HEIGHT = 230, 320
@@ -21,29 +21,30 @@ NAMED_POINTS = 3
 
 
 @dataclass(frozen=True)
-class Axis:
-    """Of the change in loss. With a `knee` it is logarithmic beyond that, on both sides of 0."""
+class ChangeAxis:
+    """The axis of the change in loss. With a `knee` it is logarithmic beyond that, on both sides of 0."""
 
     knee: float | None
     spec: Spec
 
     @classmethod
-    def of(cls, results: Mapping[str, xr.Dataset], log: bool) -> "Axis":
+    def of(cls, results: Mapping[str, xr.Dataset], log: bool) -> "ChangeAxis":
         names = ("loss_change", "loss_change_low", "loss_change_high", "estimate")
-        values = np.concatenate([it[name].values.ravel() for it in results.values() for name in names if name in it])
-        # Never so narrow that rounding could look like an effect.
-        least = max(1e-3, *(10 * _floor(it) for it in results.values()))
-        known = np.r_[0, least, values[np.isfinite(values)]]
+        values = _all_values(results, names)
+        known = np.r_[0, _least_reach(results), values[np.isfinite(values)]]
         power = round(math.log10(abs(known).max()))
         axis = cls(10.0 ** (power - 3) if log else None, {"zeroline": True, "zerolinecolor": theme.MUTED})
         low, high = axis.place(np.array([known.min(), known.max()]))
         axis.spec.update(range=[low - 0.06 * (high - low), high + 0.12 * (high - low)], zerolinewidth=1)
         if log:
-            ticks = np.array([0, *(sign * 10.0**it for it in range(power - 3, power + 1) for sign in (-1, 1))])
-            axis.spec.update(tickvals=axis.place(ticks), ticktext=[f"{it:g}" for it in ticks])
+            ticks = np.array(
+                [0, *(sign * 10.0**exponent for exponent in range(power - 3, power + 1) for sign in (-1, 1))]
+            )
+            axis.spec.update(tickvals=axis.place(ticks), ticktext=[f"{tick:g}" for tick in ticks])
         return axis
 
     def place(self, values: np.ndarray) -> np.ndarray:
+        """Return where these values lie on the axis."""
         return values if self.knee is None else np.arcsinh(2 * values / self.knee)
 
     def titled(self) -> Spec:
@@ -53,15 +54,22 @@ class Axis:
 def ablation(
     data: Data, kind: str | None = None, step: int | None = None, *, log: bool = False, colors: Colors = None
 ) -> go.Figure:
-    """A result of `ablate`, or the one of this `kind` that runs store: a panel each, on one scale.
+    """Draw the change in loss under each edit: a panel for each run, on one scale.
 
     Edges give the first-order matrix, with a disc in the colour of the exact value on each cell that was run.
+
+    Args:
+        data: A result of `al.ablate`, a run that stores some, or a dict of either by name.
+        kind: Which stored ablation, such as "source-zero". By default, the first that any run has.
+        step: Each run gives its latest ablation up to this step, or its first if all come later.
+        log: Whether the change in loss is logarithmic on both sides of 0.
+        colors: A colour for each run, by its name.
     """
     results = each_ablation(data, kind, step)
-    if any(it.attrs["by"] == "edge" for it in results.values()):
+    if any(result.attrs["by"] == "edge" for result in results.values()):
         return _edges(results)
-    colors, axis = theme.run_colors(results) | dict(colors or {}), Axis.of(results, log)
-    grid = Grid(in_rows(len(results)), PANEL_HEIGHT, gap=0.06, row_gap=120)
+    colors, axis = theme.run_colors(results) | dict(colors or {}), ChangeAxis.of(results, log)
+    grid = PanelGrid(in_rows(len(results)), PANEL_HEIGHT, gap=0.06, row_gap=120)
     for panel, (key, result) in enumerate(results.items()):
         labels = result[result["loss_change"].dims[0]]
         grid.add(panel, _exact(key, result, axis, colors[key]) | {"x": scales.names(labels)})
@@ -73,14 +81,22 @@ def ablation(
 def weight_against_effect(
     data: Data, kind: str | None = None, step: int | None = None, *, log: bool = False, colors: Colors = None
 ) -> go.Figure:
-    """The mean weight of each thing that was removed, against what its removal costs. Takes what `ablation` does."""
+    """Draw the mean weight of each thing that was removed, against what its removal costs.
+
+    Args:
+        data: A result of `al.ablate`, a run that stores some, or a dict of either by name.
+        kind: Which stored ablation, such as "source-zero". By default, the first that any run has.
+        step: Each run gives its latest ablation up to this step, or its first if all come later.
+        log: Whether the change in loss is logarithmic on both sides of 0.
+        colors: A colour for each run, by its name.
+    """
     results = each_ablation(data, kind, step)
-    if any("weight" not in it for it in results.values()):
+    if any("weight" not in result for result in results.values()):
         raise InputError("An ablation of alpha removes nothing, so it has no weight. Ablate sources, blocks or edges.")
-    colors, axis = theme.run_colors(results) | dict(colors or {}), Axis.of(results, log)
-    weights = np.concatenate([it["weight"].values.ravel() for it in results.values()])
+    colors, axis = theme.run_colors(results) | dict(colors or {}), ChangeAxis.of(results, log)
+    weights = _all_values(results, ["weight"])
     low, high = (pick(np.r_[0, 0.1, weights[np.isfinite(weights)]]) for pick in (np.min, np.max))
-    grid = Grid(in_rows(len(results)), PANEL_HEIGHT, gap=0.06, row_gap=120)
+    grid = PanelGrid(in_rows(len(results)), PANEL_HEIGHT, gap=0.06, row_gap=120)
     for panel, (key, result) in enumerate(results.items()):
         x, names, change = result["weight"].values.ravel(), _names(result), result["loss_change"].values.ravel()
         if "estimate" in result:
@@ -103,7 +119,7 @@ def weight_against_effect(
 
 
 def _apart(spots: np.ndarray, order: np.ndarray, width: float) -> list[int]:
-    """The first few whose labels, of this `width`, cover no other point or label."""
+    """Return the first few points whose labels, of this `width`, cover no other point or label."""
     chosen: list[int] = []
     for at in order[: 3 * NAMED_POINTS]:
         across, down = (spots - spots[at]).T
@@ -115,7 +131,18 @@ def _apart(spots: np.ndarray, order: np.ndarray, width: float) -> list[int]:
     return chosen[:NAMED_POINTS]
 
 
+def _all_values(results: Mapping[str, xr.Dataset], names: Sequence[str]) -> np.ndarray:
+    arrays = [result[name].values for result in results.values() for name in names if name in result]
+    return np.concatenate(arrays, axis=None)
+
+
+def _least_reach(results: Mapping[str, xr.Dataset]) -> float:
+    """Return how far a scale must reach, so that rounding cannot look like an effect."""
+    return max(1e-3, *(10 * _floor(result) for result in results.values()))
+
+
 def _floor(result: xr.Dataset) -> float:
+    """Return the size of the change under an empty edit. Less than that is noise."""
     return float(np.nan_to_num(abs(result["rounding"].item())))
 
 
@@ -128,7 +155,8 @@ def _names(result: xr.Dataset) -> np.ndarray:
     return np.array(labels[0] if len(labels) == 1 else [f"{a} ← {b}" for a in labels[0] for b in labels[1]])
 
 
-def _exact(key: str, result: xr.Dataset, axis: Axis, color: str, where: np.ndarray | slice = slice(None)) -> Spec:
+def _exact(key: str, result: xr.Dataset, axis: ChangeAxis, color: str, where: np.ndarray | slice = slice(None)) -> Spec:
+    """Return a trace of the changes that were measured by running the edit, with their intervals."""
     values = np.array([result[f"loss_change{end}"].values.ravel()[where] for end in ("", "_low", "_high")])
     y, low, high = axis.place(values)
     return {
@@ -151,7 +179,7 @@ def _title(key: str, result: xr.Dataset) -> str:
     return theme.panel_title(key, result, f"{basis} · rounding {rounding}", room=32)
 
 
-def _frame(grid: Grid, panel: int, key: str, result: xr.Dataset, xaxis: Spec, axis: Axis) -> None:
+def _frame(grid: PanelGrid, panel: int, key: str, result: xr.Dataset, xaxis: Spec, axis: ChangeAxis) -> None:
     grid.frame(panel, _title(key, result), xaxis, axis.titled() if grid.is_leftmost(panel) else axis.spec)
     x, y = grid.refs(panel)
     reach = float(axis.place(np.array(_floor(result))))
@@ -160,19 +188,17 @@ def _frame(grid: Grid, panel: int, key: str, result: xr.Dataset, xaxis: Spec, ax
 
 
 def _edges(results: Mapping[str, xr.Dataset]) -> go.Figure:
-    values = np.concatenate(
-        [it[name].values.ravel() for it in results.values() for name in ("estimate", "loss_change")]
-    )
-    scale = scales.linear(values, max(1e-3, *(10 * _floor(it) for it in results.values())), True)
-    grid = Grid(in_rows(len(results)), MATRIX_HEIGHT, row_gap=120)
+    scale = scales.linear(_all_values(results, ("estimate", "loss_change")), _least_reach(results), signed=True)
+    grid = PanelGrid(in_rows(len(results)), MATRIX_HEIGHT, row_gap=120)
     for panel, (key, result) in enumerate(results.items()):
         readers, columns = (result[dim] for dim in result["estimate"].dims)
         x, y = np.array(scales.names(columns)), np.array(scales.names(readers))
         cells: Spec = {"type": "heatmap", "x": x, "y": y, "z": result["estimate"].values, "coloraxis": "coloraxis"}
         cells |= {"xgap": int(len(x) <= 40), "ygap": int(len(x) <= 40), "hoverongaps": False}
         grid.add(panel, cells | {"name": theme.literal(key), "hovertemplate": "%{y} ← %{x}: about %{z:+.3g}"})
-        rows, across = np.nonzero(is_run := np.isfinite(result["loss_change"].values))
-        exact = _exact(key, result, Axis(None, {}), theme.MUTED, is_run.ravel())
+        is_run = np.isfinite(result["loss_change"].values)
+        rows, across = np.nonzero(is_run)
+        exact = _exact(key, result, ChangeAxis(None, {}), theme.MUTED, is_run.ravel())
         rim = {"size": max(5, min(12, 190 // len(y))), "line": {"color": "#24292f", "width": 1}}
         marker = rim | {"color": exact.pop("y"), "coloraxis": "coloraxis"}
         grid.add(panel, exact | {"x": x[across], "y": y[rows], "marker": marker, "error_y": {"visible": False}})

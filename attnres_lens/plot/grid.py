@@ -23,7 +23,7 @@ _CHECKED = ContextVar("checked", default=True)
 
 @contextmanager
 def unchecked() -> Iterator[None]:
-    """For figures that go straight to a browser: plotly's checks take up to half of the time."""
+    """Skip plotly's checks, which take up to half of the time. This suits figures that go straight to a browser."""
     token = _CHECKED.set(False)
     try:
         yield
@@ -31,8 +31,8 @@ def unchecked() -> Iterator[None]:
         _CHECKED.reset(token)
 
 
-class Grid:
-    """`rows` says how many panels each row has. Panels are counted from 0, in reading order."""
+class PanelGrid:
+    """A figure in the making. `rows` says how many panels each row has. Panels count from 0, in reading order."""
 
     def __init__(self, rows: Sequence[int], panel_height: int, gap: float = 0.08, row_gap: int = ROW_GAP) -> None:
         self.height = len(rows) * (panel_height + row_gap) - row_gap
@@ -48,6 +48,7 @@ class Grid:
 
     @staticmethod
     def refs(panel: int) -> tuple[str, str]:
+        """Return plotly's names for a panel's two axes."""
         number = str(panel + 1) if panel else ""
         return f"x{number}", f"y{number}"
 
@@ -55,6 +56,7 @@ class Grid:
         return self._domains[panel][0][0] == 0
 
     def frame(self, panel: int, title: str, xaxis: Spec, yaxis: Spec) -> None:
+        """Give a panel its title and its axes."""
         (x, y), (across, down) = self.refs(panel), self._domains[panel]
         self.layout[f"xaxis{x[1:]}"] = xaxis | {"domain": across, "anchor": y}
         self.layout[f"yaxis{y[1:]}"] = yaxis | {"domain": down, "anchor": x}
@@ -63,12 +65,13 @@ class Grid:
             self.note(panel, title, x=0, y=1, xanchor="left", yanchor="bottom", yshift=2)
 
     def note(self, panel: int, text: str, **place: Any) -> None:
+        """Write a text in a panel, by default in its middle."""
         x, y = self.refs(panel)
         spot = {"xref": f"{x} domain", "yref": f"{y} domain", "x": 0.5, "y": 0.5}
         self.layout["annotations"].append(spot | place | {"text": text})
 
     def add(self, panel: int, trace: Spec) -> None:
-        """A scatter trace, unless it says otherwise. Each name is in the legend once."""
+        """Add a trace, which is a scatter unless it says otherwise. Each name is in the legend once."""
         x, y = self.refs(panel)
         trace = {"type": "scatter", "xaxis": x, "yaxis": y} | trace
         if trace["type"] != "heatmap" and trace.setdefault("showlegend", trace["name"] not in self._listed):
@@ -76,15 +79,16 @@ class Grid:
         self.traces.append(trace)
 
     def explain(self, name: str, style: Spec) -> None:
-        """A legend entry for a kind of mark, after those of the runs."""
+        """Add a legend entry for a kind of mark, after those of the runs."""
         if name not in self._listed:
             self.add(0, style | {"name": name, "x": [None], "y": [None], "legendrank": 2000})
 
     def figure(self, bottom: int = 62, left: int = 72, **layout: Any) -> go.Figure:
+        """Return the finished figure. `bottom` and `left` are margins in pixels."""
         # Plotly grows the top margin for a legend above the panels, so one of any length fits.
         above = max(8, self._title_height)
         legend = {"orientation": "h", "x": 0, "y": 1 + above / self.height, "yanchor": "bottom", "traceorder": "normal"}
-        legend_height = 22 * (1 + sum(len(it) + 10 for it in self._listed) // 150) if self._listed else 0
+        legend_height = 22 * (1 + sum(len(name) + 10 for name in self._listed) // 150) if self._listed else 0
         # Margins that are wide enough from the start spare plotly a second drawing.
         whole = {
             "template": theme.TEMPLATE,
@@ -103,9 +107,14 @@ class Grid:
 
 
 def band(x: Any, low: Any, high: Any, color: str, group: str) -> list[Spec]:
-    """A shaded band, as one closed shape for each stretch in which both ends are known."""
+    """Return a shaded band, as one closed shape for each stretch in which both ends are known."""
     known = np.isfinite(low) & np.isfinite(high)
-    stretches = [it for it in np.split(np.arange(len(x)), np.flatnonzero(np.diff(known)) + 1) if known[it].any()]
+    stretches = [
+        stretch for stretch in np.split(np.arange(len(x)), np.flatnonzero(np.diff(known)) + 1) if known[stretch].any()
+    ]
     style = {"mode": "lines", "fill": "toself", "fillcolor": color, "opacity": 0.18, "line": {"width": 0}}
     quiet = {"name": group, "legendgroup": group, "showlegend": False, "hoverinfo": "skip"}
-    return [style | quiet | {"x": np.r_[x[it], x[it][::-1]], "y": np.r_[low[it], high[it][::-1]]} for it in stretches]
+    return [
+        style | quiet | {"x": np.r_[x[stretch], x[stretch][::-1]], "y": np.r_[low[stretch], high[stretch][::-1]]}
+        for stretch in stretches
+    ]

@@ -17,8 +17,8 @@ from attnres_lens.analysis.selection import Data, Run, by_name, record_at, recor
 from attnres_lens.analysis.weights import newest_places
 from attnres_lens.errors import InputError
 from attnres_lens.plot import scales, theme
-from attnres_lens.plot.grid import Grid, Spec
-from attnres_lens.plot.scales import Scale
+from attnres_lens.plot.grid import PanelGrid, Spec
+from attnres_lens.plot.scales import ColorScale
 from attnres_lens.schema import SIGNIFICANT, Status
 
 Across = Literal["source", "block"] | None
@@ -34,52 +34,85 @@ TRUST = ("status", "mixing_error", "unexplained", "unexplained_limit")
 
 
 def mixing(data: Data, step: int | None = None) -> go.Figure:
-    """The mean mixing matrix M. A standard residual is 1 everywhere; cells that a reader cannot see are blank."""
+    """Draw the mean mixing matrix M. A standard residual is 1 everywhere; cells that a reader cannot see are blank.
+
+    Args:
+        data: A record, a run, or a dict of them by name.
+        step: Each run gives its latest record up to this step, or its first if all come later. By default, its last.
+    """
     return heatmap(data, "mixing", step)
 
 
 def alpha(data: Data, step: int | None = None) -> go.Figure:
-    """The mean softmax weight on each block, for the runs that have one."""
+    """Draw the mean softmax weight on each block, for the runs that have one.
+
+    Args:
+        data: A record, a run, or a dict of them by name.
+        step: Each run gives its latest record up to this step, or its first if all come later. By default, its last.
+    """
     return heatmap(data, "alpha", step)
 
 
 def contribution(data: Data, step: int | None = None) -> go.Figure:
-    """What each source really adds to each reader, `‖M v‖ / ‖h‖`, which compares across schemes."""
+    """Draw what each source really adds to each reader, `‖M v‖ / ‖h‖`, which compares across schemes.
+
+    Args:
+        data: A record, a run, or a dict of them by name.
+        step: Each run gives its latest record up to this step, or its first if all come later. By default, its last.
+    """
     return heatmap(data, "contribution", step)
 
 
 def heatmap(data: Data, name: str, step: int | None = None, *, by: Across = None) -> go.Figure:
-    """Any matrix of `al.analysis.QUANTITIES`, for the runs that have it: as it is stored, by source or by block."""
+    """Draw any matrix over readers, for the runs that have it, on one colour scale.
+
+    Args:
+        data: A record, a run, or a dict of them by name.
+        name: A matrix of `al.analysis.QUANTITIES`, such as `share`.
+        step: Each run gives its latest record up to this step, or its first if all come later. By default, its last.
+        by: Regroups the values by "source" or by "block".
+    """
     runs = by_name(data)
     return matrices(each_at(runs, name, step, by), runs, name, step)
 
 
 def dims_of(name: str) -> tuple[str, ...]:
+    """Return the dimensions of a built-in quantity, and none for any other name."""
     return QUANTITIES[name].dims if name in QUANTITIES else ()
 
 
 def matrices(parts: dict[str, xr.Dataset], runs: Mapping[str, Run], name: str, step: int | None) -> go.Figure:
+    """Draw matrices that have been read already. `runs` say how far each cell can be trusted."""
     _require_matrix(next(iter(parts.values()))[name])
-    parts = {key: it.assign(_trust(runs[key], step)) for key, it in parts.items()}
-    values = np.concatenate([it[name].values.ravel() for it in parts.values()])
+    parts = {key: part.assign(_trust(runs[key], step)) for key, part in parts.items()}
+    values = np.concatenate([part[name].values.ravel() for part in parts.values()])
     if name == "ratio_to_uniform":
         scale = scales.ratio(values)
     else:
-        signed = name == "query_similarity" or any(_has_negatives(it, name) for it in parts.values())
+        signed = name == "query_similarity" or any(_has_negatives(part, name) for part in parts.values())
         scale = scales.linear(values, LEAST.get(name.removeprefix("token_"), 0.0), signed)
     return _figure(parts, name, scale, SYMBOLS.get(name.removeprefix("token_"), name))
 
 
 def difference(data: Data, name: str, step: int | None = None, *, by: Across = None) -> go.Figure:
-    """A matrix of the first of two runs minus the second's, on a diverging scale."""
+    """Draw a matrix of the first of two runs minus the second's, on a diverging scale.
+
+    Args:
+        data: A dict of two runs by name.
+        name: A matrix of `al.analysis.QUANTITIES`, such as `share`.
+        step: Each run gives its latest record up to this step, or its first if all come later. By default, its last.
+        by: Regroups the values by "source" or by "block".
+    """
     warn_if_unlike(data)
     part, found = subtract(data, name, step, by), records(data, step)
     _require_matrix(part[name])
-    heads = {key: theme.of_heads(it["mixing"]) if name != "contribution" else "" for key, it in found.items()}
-    title = " − ".join(f"<b>{theme.literal(key)}</b>{theme.at_step(it)}{heads[key]}" for key, it in found.items())
-    errors = [float(it["mixing_error"].fillna(0).max()) for it in found.values() if name in ("mixing", "alpha")]
+    heads = {key: theme.of_heads(record["mixing"]) if name != "contribution" else "" for key, record in found.items()}
+    title = " − ".join(
+        f"<b>{theme.literal(key)}</b>{theme.at_step(record)}{heads[key]}" for key, record in found.items()
+    )
+    errors = [float(record["mixing_error"].fillna(0).max()) for record in found.values() if name in ("mixing", "alpha")]
     scale = scales.linear(part[name].values, max(LEAST_DIFFERENCE, SIGNIFICANT * math.hypot(*errors)), True)
-    stretched = " · at equal relative depth" if len({it.sizes["source"] for it in found.values()}) > 1 else ""
+    stretched = " · at equal relative depth" if len({record.sizes["source"] for record in found.values()}) > 1 else ""
     return _figure({"difference": part}, name, scale, f"Δ {SYMBOLS.get(name, name)}", title + stretched)
 
 
@@ -89,52 +122,61 @@ def _require_matrix(values: xr.DataArray) -> None:
 
 
 def _trust(run: Run, step: int | None) -> dict[str, xr.Variable]:
+    """Read the variables that say which cells are unknown, not finite or doubtful."""
     record = record_at(run, step)
     assert record is not None
-    return {it: record[it].variable.compute() for it in TRUST}
+    return {name: record[name].variable.compute() for name in TRUST}
 
 
 def _has_negatives(part: xr.Dataset, name: str) -> bool:
+    """Return whether any cell is below 0 by more than its error."""
     noise = SIGNIFICANT * part["mixing_error"].fillna(0).values
     is_like_mixing = "source" in part[name].dims
     return bool((part[name].values < -(noise if is_like_mixing else noise.max(axis=1, keepdims=True)) - 1e-3).any())
 
 
 def columns_for(count: int) -> int:
-    """As few rows of runs as will do, filled evenly."""
+    """Return how many runs go side by side, so that as few rows as will do are filled evenly."""
     return math.ceil(count / math.ceil(count / RUNS_ACROSS))
 
 
-def _figure(parts: dict[str, xr.Dataset], name: str, scale: Scale, symbol: str, heading: str = "") -> go.Figure:
-    is_split = name != "query_similarity" and any("mlp" in it["reader_kind"].values for it in parts.values())
-    panels, is_lone, across = 1 + is_split, len(parts) == 1, columns_for(len(parts))
+def _figure(parts: dict[str, xr.Dataset], name: str, scale: ColorScale, symbol: str, heading: str = "") -> go.Figure:
+    """Lay out each run's matrix, with the pre-MLP readers in a panel of their own."""
+    is_split = name != "query_similarity" and any("mlp" in part["reader_kind"].values for part in parts.values())
+    halves = 2 if is_split else 1
+    is_lone, across = len(parts) == 1, columns_for(len(parts))
     # A lone run has room for its two panels side by side.
-    rows = [panels] if is_lone else [across] * (math.ceil(len(parts) / across) * panels)
+    rows = [halves] if is_lone else [across] * (math.ceil(len(parts) / across) * halves)
     height = LONE_HEIGHT if is_lone or not is_split else PANEL_HEIGHT
-    grid = Grid(rows, height, gap=0.1 if is_lone else 0.075, row_gap=72 if len(rows) == panels else 108)
-    beside = ["", ""]
+    grid = PanelGrid(rows, height, gap=0.1 if is_lone else 0.075, row_gap=72 if len(rows) == halves else 108)
+    x_ticks = 17 if rows[0] < 3 else 26 // across + 1
+    kinds_to_the_left = ["", ""]
     for index, (key, whole) in enumerate(parts.items()):
         is_mlp = (whole["reader_kind"].values == "mlp") & is_split
         note = theme.of_heads(whole[name]) + (" · scale by convention" if whole["reader_normed"].values.any() else "")
         title = heading or theme.panel_title(key, whole, note, room=90 // across)
-        for half, readers in enumerate([~is_mlp, is_mlp][:panels]):
-            panel = half if is_lone else (index // across * panels + half) * across + index % across
-            if readers.any():
-                part = whole.isel(reader=readers)
-                for trace in (_cells(key, part, name, scale), *_marks(part, name)):
-                    grid.add(panel, trace)
-                columns, kind = part[part[name].dims[1]], _readers(part, name)
-                xaxis = scales.labelled(columns, False, ticks=17 if rows[0] < 3 else 26 // across + 1)
-                yaxis = scales.labelled(part["reader"], True, ticks=height // 16)
-                xaxis |= theme.titled(str(columns.name).replace("_", " ")) if is_lone or half == panels - 1 else {}
-                yaxis |= theme.titled(kind) if grid.is_leftmost(panel) or kind != beside[half] else {}
-                beside[half] = kind
-                grid.frame(panel, "" if half else title, xaxis, yaxis)
-                grid.layout["shapes"] += _boundaries(part, name, *grid.refs(panel))
+        row, column = divmod(index, across)
+        for half, readers in enumerate([~is_mlp, is_mlp][:halves]):
+            if not readers.any():
+                continue
+            panel = half if is_lone else (row * halves + half) * across + column
+            part = whole.isel(reader=readers)
+            for trace in (_cells(key, part, name, scale), *_marks(part, name)):
+                grid.add(panel, trace)
+            columns, kind = part[part[name].dims[1]], _readers(part, name)
+            xaxis = scales.labelled(columns, down=False, ticks=x_ticks)
+            yaxis = scales.labelled(part["reader"], down=True, ticks=height // 16)
+            if is_lone or half == halves - 1:
+                xaxis |= theme.titled(str(columns.name).replace("_", " "))
+            if grid.is_leftmost(panel) or kind != kinds_to_the_left[half]:
+                yaxis |= theme.titled(kind)
+            kinds_to_the_left[half] = kind
+            grid.frame(panel, "" if half else title, xaxis, yaxis)
+            grid.layout["shapes"] += _boundaries(part, name, *grid.refs(panel))
     return grid.figure(bottom=72, coloraxis=scale.axis(symbol, height))
 
 
-def _cells(key: str, part: xr.Dataset, name: str, scale: Scale) -> Spec:
+def _cells(key: str, part: xr.Dataset, name: str, scale: ColorScale) -> Spec:
     values = part[name]
     across, gap = str(values.dims[1]), 1 if values.shape[1] <= 40 else 0
     cells, shown = scale.cells(values.values), scale.shown
@@ -155,7 +197,7 @@ def _cells(key: str, part: xr.Dataset, name: str, scale: Scale) -> Spec:
 
 
 def _marks(part: xr.Dataset, name: str) -> list[Spec]:
-    """A blank cell means "not visible", so every other cell without a value, and each doubtful row, gets a sign."""
+    """Return a sign for each visible cell without a value, and for each doubtful row. Blank means "not visible"."""
     values, across = part[name].values, part[name].dims[1]
     if across == "source":
         seen = visible(part).values
@@ -187,7 +229,7 @@ def _marks(part: xr.Dataset, name: str) -> list[Spec]:
 
 
 def _boundaries(part: xr.Dataset, name: str, xref: str, yref: str) -> list[Spec]:
-    """Lines between blocks, unless every source is a block of its own. One shape, since plotly is slow with many."""
+    """Return lines between blocks, unless each source is one. They are one shape, as plotly is slow with many."""
     blocks, across = part["source_block"].values, part[name].dims[1]
     if len(set(blocks)) in (1, len(blocks)) or across == "other_reader":
         return []
@@ -205,6 +247,6 @@ def _boundaries(part: xr.Dataset, name: str, xref: str, yref: str) -> list[Spec]
 def _readers(part: xr.Dataset, name: str) -> str:
     if name == "query_similarity":
         return "reader"
-    kinds = [it for it in dict.fromkeys(part["reader_kind"].values.tolist()) if it != "final"]
-    readers = "/".join({"attn": "attention", "mlp": "MLP"}.get(it, theme.literal(it)) for it in kinds)
+    kinds = [kind for kind in dict.fromkeys(part["reader_kind"].values.tolist()) if kind != "final"]
+    readers = "/".join({"attn": "attention", "mlp": "MLP"}.get(kind, theme.literal(kind)) for kind in kinds)
     return f"pre-{readers} reader"

@@ -10,20 +10,22 @@ from attnres_lens.analysis.evaluation import as_list, at_hand, each_at, long_nam
 from attnres_lens.analysis.selection import Data, records
 from attnres_lens.errors import InputError
 from attnres_lens.plot import curves, scales, theme
-from attnres_lens.plot.grid import Grid
+from attnres_lens.plot.grid import PanelGrid
 from attnres_lens.plot.lines import UNIFORM, Colors, Line, RunGroups, Seeds, in_rows, require_numbers, with_stat
 from attnres_lens.schema import Stat
 
 PANEL_HEIGHT = 220
 DILUTION = ("input_rms", "output_rms", "block_rms", "newest_contribution", "embedding_contribution")
 GRADIENTS = ("output_grad_rms", "param_grad_norm")
+#: The gradient norms that have no depth, with their labels. Older runs lack them.
+WHOLE_GRADIENTS = {"model_grad_norm": "whole model", "head_grad_norm": "head"}
 DYNAMICS = {"block_rms": "output magnitude", "param_grad_norm": "gradient magnitude"}
 TITLES = {
     "input_rms": "reader's input h",
     "output_rms": "sublayer's output v",
     "block_rms": "running sum of the block",
     "output_grad_rms": "gradient at the output, ∂loss/∂v",
-    "param_grad_norm": "gradient of the parameters",
+    "param_grad_norm": "gradient of each source's parameters",
 }
 AXES = dict.fromkeys(("newest_contribution", "embedding_contribution"), "‖M v‖ / ‖h‖")
 
@@ -39,16 +41,26 @@ def profile(
     seeds: Seeds = False,
     colors: Colors = None,
 ) -> go.Figure:
-    """Any quantities with at most one value per reader, source or token. Dots mark the value under uniform weights.
+    """Draw any quantities with at most one value per reader, source or token. Dots mark the uniform value.
 
-    `by_kind` shows means over pre-attention and pre-MLP readers. `seeds` draws each group's mean and range: True
-    groups by the stored settings, and a dict names the groups.
+    Args:
+        data: A record, a run, or a dict of them by name.
+        names: One name or several, as `al.analysis.measure` takes them.
+        step: Each run gives its latest record up to this step, or its first if all come later. By default, its last.
+        by_kind: Whether to draw bars of the means over each kind of sublayer.
+        stat: The summary over tokens: "median", "mean", "max" or "first".
+        log: Whether the scale is logarithmic, where the values allow that.
+        seeds: True draws each group of seeds as its mean and range. A dict of lists names the groups.
+        colors: A colour for each run, by its name.
+
+    Example:
+        al.plot.profile(runs, ["locality", "output_rms"], seeds=True)
     """
-    names, cast = as_list(names), RunGroups(data, seeds, colors)
-    grid, found = Grid(in_rows(len(names)), PANEL_HEIGHT), at_hand(cast.runs, names, step)
+    names, run_groups = as_list(names), RunGroups(data, seeds, colors)
+    grid, found = PanelGrid(in_rows(len(names)), PANEL_HEIGHT), at_hand(run_groups.runs, names, step)
     for panel, name in enumerate(names):
         parts = each_at(found, name, step, "kind" if by_kind else None)
-        _panel(grid, panel, cast, name, with_stat(parts, name, stat), log)
+        _panel(grid, panel, run_groups, name, with_stat(parts, name, stat), log)
     return grid.figure()
 
 
@@ -61,15 +73,25 @@ def dilution(
     seeds: Seeds = False,
     colors: Colors = None,
 ) -> go.Figure:
-    """Magnitudes by depth, and what the newest source and the embedding contribute to each reader."""
-    cast, grid = RunGroups(data, seeds, colors), Grid([3, 2], PANEL_HEIGHT)
-    found = at_hand(cast.runs, (*DILUTION, "unexplained", "unexplained_limit"), step)
+    """Draw magnitudes by depth, and what the newest source and the embedding contribute to each reader.
+
+    Args:
+        data: A record, a run, or a dict of them by name.
+        step: Each run gives its latest record up to this step, or its first if all come later. By default, its last.
+        stat: The summary over tokens: "median", "mean", "max" or "first".
+        log: Whether the scale is logarithmic, where the values allow that.
+        seeds: True draws each group of seeds as its mean and range. A dict of lists names the groups.
+        colors: A colour for each run, by its name.
+    """
+    run_groups, grid = RunGroups(data, seeds, colors), PanelGrid([3, 2], PANEL_HEIGHT)
+    found = at_hand(run_groups.runs, (*DILUTION, "unexplained", "unexplained_limit"), step)
     doubtful = {
-        key: it["unexplained"].values > it["unexplained_limit"].values for key, it in records(found, step).items()
+        key: record["unexplained"].values > record["unexplained_limit"].values
+        for key, record in records(found, step).items()
     }
     for panel, name in enumerate(DILUTION):
         parts = with_stat(each_at(found, name, step), name, stat)
-        _panel(grid, panel, cast, name, parts, log and name != "newest_contribution")
+        _panel(grid, panel, run_groups, name, parts, log and name != "newest_contribution")
         if name in AXES:
             _mark_unexplained(grid, panel, name, parts, doubtful)
     return grid.figure()
@@ -84,8 +106,35 @@ def gradients(
     seeds: Seeds = False,
     colors: Colors = None,
 ) -> go.Figure:
-    """Gradients by depth: at each sublayer's output, and of its parameters."""
-    return profile(data, GRADIENTS, step, stat=stat, log=log, seeds=seeds, colors=colors)
+    """Draw gradients by depth, at each source's output and of its parameters, and the whole model's norm.
+
+    An untied head, the norms and the queries belong to no source, so only the third panel counts them. Older runs do
+    not store its numbers.
+
+    Args:
+        data: A record, a run, or a dict of them by name.
+        step: Each run gives its latest record up to this step, or its first if all come later. By default, its last.
+        stat: The summary over tokens: "median", "mean", "max" or "first".
+        log: Whether the scale is logarithmic, where the values allow that.
+        seeds: True draws each group of seeds as its mean and range. A dict of lists names the groups.
+        colors: A colour for each run, by its name.
+    """
+    run_groups = RunGroups(data, seeds, colors)
+    found = at_hand(run_groups.runs, (*GRADIENTS, *WHOLE_GRADIENTS), step)
+    totals = {key: _totals(record) for key, record in records(found, step).items() if "model_grad_norm" in record}
+    grid = PanelGrid([len(GRADIENTS) + bool(totals)], PANEL_HEIGHT)
+    for panel, name in enumerate(GRADIENTS):
+        _panel(grid, panel, run_groups, name, with_stat(each_at(found, name, step), name, stat), log)
+    if totals:  # bars start at 0, so their axis is never logarithmic
+        _panel(grid, len(GRADIENTS), run_groups, "gradient norm", totals, False, "gradient of the whole model")
+    return grid.figure()
+
+
+def _totals(record: xr.Dataset) -> xr.Dataset:
+    """Return the whole model's and the head's gradient norm along `kind`, which is drawn as bars."""
+    norms = [float(record[name]) for name in WHOLE_GRADIENTS]
+    step = {"step": record["step"]} if "step" in record.coords else {}
+    return xr.Dataset({"gradient norm": ("kind", norms)}, {"kind": list(WHOLE_GRADIENTS.values())} | step)
 
 
 def dynamics(
@@ -97,39 +146,59 @@ def dynamics(
     seeds: Seeds = False,
     colors: Colors = None,
 ) -> go.Figure:
-    """The paper's three panels: the loss over training, and magnitudes and gradients by depth."""
-    cast, grid = RunGroups(data, seeds, colors), Grid([3], PANEL_HEIGHT + 50)
-    found = at_hand(cast.runs, DYNAMICS, step)
+    """Draw the paper's three panels: the loss over training, and magnitudes and gradients by depth.
+
+    Args:
+        data: A record, a run, or a dict of them by name.
+        step: Each run gives its latest record up to this step, or its first if all come later. By default, its last.
+        stat: The summary over tokens: "median", "mean", "max" or "first".
+        log: Whether the scale is logarithmic, where the values allow that.
+        seeds: True draws each group of seeds as its mean and range. A dict of lists names the groups.
+        colors: A colour for each run, by its name.
+    """
+    run_groups, grid = RunGroups(data, seeds, colors), PanelGrid([3], PANEL_HEIGHT + 50)
+    found = at_hand(run_groups.runs, DYNAMICS, step)
     for panel, (name, title) in enumerate(DYNAMICS.items(), start=1):
-        _panel(grid, panel, cast, name, with_stat(each_at(found, name, step), name, stat), log, title)
-    curves.main_loss(grid, 0, cast)
+        _panel(grid, panel, run_groups, name, with_stat(each_at(found, name, step), name, stat), log, title)
+    curves.main_loss(grid, 0, run_groups)
     return grid.figure()
 
 
 def _panel(
-    grid: Grid, panel: int, cast: RunGroups, name: str, parts: Mapping[str, xr.Dataset], log: bool, title: str = ""
+    grid: PanelGrid,
+    panel: int,
+    run_groups: RunGroups,
+    name: str,
+    parts: Mapping[str, xr.Dataset],
+    log: bool,
+    title: str = "",
 ) -> None:
+    """Fill one panel in the way that suits the quantity's dimension."""
     sample = next(iter(parts.values()))[name]
     require_numbers(name, sample)
     if sample.ndim > 1:
         raise InputError(f"{name} has the dimensions {', '.join(map(str, sample.dims))}. Plot it as a heatmap.")
     along, axis = str(sample.dims[0]) if sample.ndim else "", AXES.get(name) or theme.axis_name(name, sample)
     if along == "token":
-        lines = list(RunGroups(cast.runs, False, theme.run_colors(cast.runs) | cast.colors).lines(parts, name))
+        lines = list(
+            RunGroups(run_groups.runs, False, theme.run_colors(run_groups.runs) | run_groups.colors).lines(parts, name)
+        )
         xaxis, yaxis = _counts(grid, panel, lines) | theme.titled(axis), theme.titled("% of tokens")
     else:
-        lines = list(cast.lines(parts, name))
+        lines = list(run_groups.lines(parts, name))
         xaxis = _over_depth(grid, panel, lines, name) if along in ("reader", "source") else _bars(grid, panel, lines)
-        shown = np.concatenate([it.values.ravel() for line in lines for it in line.values.data_vars.values()])
-        yaxis = theme.scale_axis(log, shown) | theme.titled(axis)
+        shown = np.concatenate([values.values for line in lines for values in line.values.values()], axis=None)
+        is_log = log and theme.suits_log(part[name] for part in parts.values())
+        yaxis = theme.scale_axis(is_log, shown) | theme.titled(axis)
     title = title or TITLES.get(name) or theme.literal(long_name(name, sample))
     grid.frame(panel, theme.heading(title), xaxis, yaxis)
-    if not any(np.isfinite(it.values["mean"].values).any() for it in lines):
+    if not any(np.isfinite(line.values["mean"].values).any() for line in lines):
         grid.note(panel, "no values")
 
 
 def _named(line: Line) -> str:
-    steps = sorted({int(it["step"]) for it in line.parts if "step" in it.coords})
+    """Return a line's entry in the legend, with the steps of its records."""
+    steps = sorted({int(part["step"]) for part in line.parts if "step" in part.coords})
     return line.label + (f" · steps {steps[0]:,} to {steps[-1]:,}" if len(steps) > 1 else theme.at_step(line.parts[0]))
 
 
@@ -138,8 +207,9 @@ def _depths(part: xr.Dataset, name: str, relative: bool) -> np.ndarray:
     return depth / max(1, part.sizes["source"] - 1) if relative else depth
 
 
-def _over_depth(grid: Grid, panel: int, lines: Sequence[Line], name: str) -> dict:
-    relative = len({it.parts[0].sizes["source"] for it in lines}) > 1
+def _over_depth(grid: PanelGrid, panel: int, lines: Sequence[Line], name: str) -> dict:
+    """Draw lines over depth, and return the horizontal axis."""
+    relative = len({line.parts[0].sizes["source"] for line in lines}) > 1
     for line in lines:
         part = line.parts[0]
         x, y = _depths(part, name, relative), line.values["mean"].values
@@ -158,28 +228,34 @@ def _over_depth(grid: Grid, panel: int, lines: Sequence[Line], name: str) -> dic
 
 
 def _mark_unexplained(
-    grid: Grid, panel: int, name: str, parts: Mapping[str, xr.Dataset], doubtful: Mapping[str, np.ndarray]
+    grid: PanelGrid, panel: int, name: str, parts: Mapping[str, xr.Dataset], doubtful: Mapping[str, np.ndarray]
 ) -> None:
-    relative = len({it.sizes["source"] for it in parts.values()}) > 1
+    relative = len({part.sizes["source"] for part in parts.values()}) > 1
     for key, part in parts.items():
         over = doubtful[key]
         x, y = _depths(part, name, relative)[over], part[name].values[over]
         _mark(grid, panel, x, y, "reader not explained by the sources", "x")
 
 
-def _mark(grid: Grid, panel: int, x: np.ndarray, y: np.ndarray, note: str, symbol: str) -> None:
+def _mark(grid: PanelGrid, panel: int, x: np.ndarray, y: np.ndarray, note: str, symbol: str) -> None:
     if len(x):
         marker = {"symbol": f"{symbol}-open", "size": 13, "color": theme.MUTED, "line": {"width": 1.5}}
         style = {"name": note, "legendgroup": note, "mode": "markers", "hoverinfo": "name", "legendrank": 2000}
         grid.add(panel, style | {"x": x, "y": y, "marker": marker})
 
 
-def _bars(grid: Grid, panel: int, lines: Sequence[Line]) -> dict:
-    kinds = list(dict.fromkeys(it for line in lines for it in np.atleast_1d(line.values.get("kind", "")).tolist()))
+def _kinds(line: Line) -> list[str]:
+    """Return the labels of a line's bars. A single number has one blank label."""
+    return np.atleast_1d(line.values.get("kind", "")).tolist()
+
+
+def _bars(grid: PanelGrid, panel: int, lines: Sequence[Line]) -> dict:
+    """Draw a group of bars for each kind, and return the horizontal axis."""
+    kinds = list(dict.fromkeys(kind for line in lines for kind in _kinds(line)))
     width = 0.8 / len(lines)
     for number, line in enumerate(lines):
-        values = {key: np.atleast_1d(it).astype(float) for key, it in line.values.data_vars.items()}
-        places = [kinds.index(it) for it in np.atleast_1d(line.values.get("kind", "")).tolist()]
+        values = {key: np.atleast_1d(column).astype(float) for key, column in line.values.data_vars.items()}
+        places = [kinds.index(kind) for kind in _kinds(line)]
         x, y = np.array(places) - 0.4 + (number + 0.5) * width, values["mean"]
         bar = {"type": "bar", "x": x, "y": y, "width": 0.9 * width, "marker": {"color": line.color}}
         if "low" in values:
@@ -190,11 +266,13 @@ def _bars(grid: Grid, panel: int, lines: Sequence[Line]) -> dict:
             marker = {"color": "white", "size": 7, "line": {"color": "#30363d", "width": 1.5}}
             style = {"name": UNIFORM, "legendgroup": UNIFORM, "mode": "markers", "legendrank": 2000}
             grid.add(panel, style | {"x": x, "y": values["uniform"], "marker": marker, "hovertemplate": "%{y:.4g}"})
-    names = [theme.literal(it) for it in kinds]
+        line.explain_gaps(grid)
+    names = [theme.literal(kind) for kind in kinds]
     return {"tickvals": list(range(len(kinds))), "ticktext": names, "showgrid": False}
 
 
-def _counts(grid: Grid, panel: int, lines: Sequence[Line]) -> dict:
+def _counts(grid: PanelGrid, panel: int, lines: Sequence[Line]) -> dict:
+    """Draw how many tokens have each value, and return the horizontal axis."""
     seen: set[float] = set()
     for line in lines:
         values = line.values["mean"].values

@@ -15,7 +15,9 @@ MAX_RATIO = 16
 
 
 @dataclass(frozen=True)
-class Scale:
+class ColorScale:
+    """The range and the kind of a heatmap's colours."""
+
     low: float
     high: float
     is_diverging: bool = False
@@ -26,7 +28,7 @@ class Scale:
     ticks: dict[float, str] = field(default_factory=dict)
 
     def cells(self, values: np.ndarray) -> Spec:
-        """A heatmap's values, with `shown`, by which its hover text names them."""
+        """Return a heatmap's values. Its hover text names them by `shown`."""
         if not self.is_log:
             return {"z": values}
         return {"z": np.log10(np.maximum(values, 10**self.low)).astype(np.float32), "customdata": values}
@@ -36,61 +38,68 @@ class Scale:
         return "%{customdata:.4g}" if self.is_log else "%{z:.4g}"
 
     def axis(self, title: str, height: int) -> Spec:
+        """Return plotly's colour axis, with a bar of this height in pixels."""
         bar: Spec = {"title": {"text": title, "side": "right"}, "thickness": 12, "outlinewidth": 0, "ypad": 0}
         bar |= {"lenmode": "pixels", "len": height, "y": 1, "yanchor": "top"}
         if self.ticks:
             bar |= {"tickvals": list(self.ticks), "ticktext": list(self.ticks.values())}
         even = theme.DIVERGING if self.is_diverging else theme.EVEN if self.is_log or self.is_span else ()
-        stops = [(place / (len(even) - 1), it) for place, it in enumerate(even)] or list(theme.SEQUENTIAL)
+        stops = [(place / (len(even) - 1), color) for place, color in enumerate(even)] or list(theme.SEQUENTIAL)
         return {"colorscale": stops, "cmin": self.low, "cmax": self.high, "colorbar": bar}
 
 
 def is_signed(values: np.ndarray) -> bool:
-    """Whether any value is below 0 by more than rounding."""
+    """Return whether any value is below 0 by more than rounding."""
     return bool((values < -1e-2 * abs(values[np.isfinite(values)]).max(initial=0)).any())
 
 
-def linear(values: np.ndarray, least: float, signed: bool) -> Scale:
+def linear(values: np.ndarray, least: float, signed: bool) -> ColorScale:
+    """Return a scale from 0, or around 0 if `signed`, that reaches at least `least`."""
     peak = float(abs(values[np.isfinite(values)]).max(initial=0))
     peak = least if peak < 1.05 * least else peak
-    return Scale(-peak if signed else 0.0, peak or 1.0, signed)
+    return ColorScale(-peak if signed else 0.0, peak or 1.0, signed)
 
 
-def span(values: np.ndarray, least: float) -> Scale:
-    """From the least value to the greatest, and at least `least` wide. Signed values keep 0 in the middle."""
+def span(values: np.ndarray, least: float) -> ColorScale:
+    """Return a scale from the least value to the greatest, at least `least` wide. Signed values centre on 0."""
     known = values[np.isfinite(values)]
     if not known.size or is_signed(values):
         return linear(values, least, bool(known.size))
     low = max(0.0, min(float(known.min()), float(known.min() + known.max() - least) / 2))
-    return Scale(low, max(float(known.max()), low + least), is_span=True)
+    return ColorScale(low, max(float(known.max()), low + least), is_span=True)
 
 
-def ratio(values: np.ndarray) -> Scale:
-    """Logarithmic, with 1 in the middle. It spans 19 cells in 20, so that a few near 0 do not wash out the rest."""
+def ratio(values: np.ndarray) -> ColorScale:
+    """Return a log scale around 1. It spans 19 cells in 20, so that a few near 0 do not wash out the rest."""
     known = abs(np.log2(values[np.isfinite(values)].clip(1 / MAX_RATIO, MAX_RATIO)))
     reach = max(1, math.ceil(np.quantile(known, 0.95))) if known.size else 1
-    ticks = {it * math.log10(2): f"{2**it}×" if it >= 0 else f"1/{2**-it}" for it in range(-reach, reach + 1)}
+    ticks = {
+        power * math.log10(2): f"{2**power}×" if power >= 0 else f"1/{2**-power}" for power in range(-reach, reach + 1)
+    }
     ticks |= {min(ticks): f"≤ {ticks[min(ticks)]}", max(ticks): f"≥ {ticks[max(ticks)]}"}
-    return Scale(min(ticks), max(ticks), is_diverging=True, is_log=True, ticks=ticks)
+    return ColorScale(min(ticks), max(ticks), is_diverging=True, is_log=True, ticks=ticks)
 
 
-def logarithmic(values: np.ndarray) -> Scale:
+def logarithmic(values: np.ndarray) -> ColorScale:
+    """Return a scale over the positive values that spans between 1 and 12 powers of ten."""
     known = np.log10(values[np.isfinite(values) & (values > 0)])
     if not known.size:
-        return Scale(0.0, 1.0)
+        return ColorScale(0.0, 1.0)
     high = float(known.max())
     low = min(max(float(known.min()), high - 12), high - 1)
     stride = math.ceil((high - low) / 7)
-    marks = [m * 10.0**it for it in range(math.floor(low), math.ceil(high) + 1, stride) for m in (1, 2, 5)]
+    marks = [m * 10.0**power for power in range(math.floor(low), math.ceil(high) + 1, stride) for m in (1, 2, 5)]
     marks = marks if high - low < 2.5 else marks[::3]
-    return Scale(low, high, is_log=True, ticks={math.log10(it): f"{it:g}" for it in marks})
+    return ColorScale(low, high, is_log=True, ticks={math.log10(mark): f"{mark:g}" for mark in marks})
 
 
 def names(coordinate: xr.DataArray) -> list[str]:
-    return [theme.literal(it) for it in coordinate.values.tolist()]
+    """Return a coordinate's labels, safe for plotly."""
+    return [theme.literal(label) for label in coordinate.values.tolist()]
 
 
 def labelled(coordinate: xr.DataArray, down: bool, ticks: int = MAX_TICKS) -> Spec:
+    """Return an axis with a place for each label and at most `ticks` ticks. It runs downwards if `down`."""
     labels, limits = names(coordinate), [-0.5, coordinate.size - 0.5]
     return {
         "type": "category",

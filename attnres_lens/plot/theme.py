@@ -50,12 +50,20 @@ TEMPLATE = {
 
 
 def run_colors(names: Iterable[str]) -> dict[str, str]:
-    """A colour per run. Pass the result as `colors=` to keep them the same from figure to figure."""
+    """Return a colour for each run. Pass the result as `colors=` to keep them the same from figure to figure.
+
+    Args:
+        names: The runs' names, in the order in which colours are dealt.
+    """
     return dict(zip(names, cycle(RUN_COLORS), strict=False))
 
 
 def seed_colors(groups: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    """A colour per run, from `group_seeds`: a hue for each model, and a shade of it for each further seed."""
+    """Return a colour for each run: a hue for each model, and a shade of it for each further seed.
+
+    Args:
+        groups: The runs' names by group, as `al.analysis.group_seeds` returns them.
+    """
     return {
         name: _shaded(color, SHADES[(place + 2 * (number // len(RUN_COLORS))) % len(SHADES)])
         for number, (names, color) in enumerate(zip(groups.values(), cycle(RUN_COLORS), strict=False))
@@ -64,12 +72,12 @@ def seed_colors(groups: Mapping[str, Sequence[str]]) -> dict[str, str]:
 
 
 def _shaded(color: str, amount: float) -> str:
-    channels = (round(it + abs(amount) * (255 * (amount > 0) - it)) for it in bytes.fromhex(color[1:]))
+    channels = (round(channel + abs(amount) * (255 * (amount > 0) - channel)) for channel in bytes.fromhex(color[1:]))
     return f"#{bytes(channels).hex().upper()}"
 
 
 def literal(text: object) -> str:
-    """Text that plotly shows as it is, without reading tags, `%{…}` or `$…$` in it."""
+    """Return text that plotly shows as it is, without reading tags, `%{…}` or `$…$` in it."""
     return _escaped(str(text))
 
 
@@ -79,40 +87,58 @@ def _escaped(text: str) -> str:
 
 
 def titled(text: str) -> dict[str, Any]:
+    """Return the part of an axis that gives it a title."""
     return {"title": {"text": text, "font": {"size": 12}, "standoff": 8}}
 
 
 def heading(text: str) -> str:
+    """Return a panel's title, in bold and with a capital."""
     return f"<b>{text[:1].upper()}{text[1:]}</b>"
 
 
 def subtitle(text: str) -> str:
+    """Return a smaller second line for a title."""
     return f" <br><span style='font-size:11px'>{text or '&nbsp;'}</span>"
 
 
 def axis_name(name: str, values: xr.DataArray) -> str:
-    """The tensor, as an axis names it."""
+    """Return a quantity's name for an axis, with its summary over tokens."""
     stat = f" ({values['stat'].item()})" if "stat" in values.coords and not values["stat"].dims else ""
     return literal(name.removeprefix("scalars/")) + stat
 
 
 def at_step(record: xr.Dataset) -> str:
+    """Return " · step N" for a title, or nothing for a record without a step."""
     return f" · step {int(record['step']):,}" if "step" in record.coords else ""
 
 
 def of_heads(values: xr.DataArray) -> str:
-    return f" · mean of {heads} heads" if (heads := values.attrs.get("heads")) else ""
+    """Return a note for a title, if the weights are the mean over several heads."""
+    heads = values.attrs.get("heads")
+    return f" · mean of {heads} heads" if heads else ""
 
 
 def panel_title(name: str, part: xr.Dataset, note: str = "", room: int = 90) -> str:
-    """Whose panel it is, in at most about `room` characters, and below that its step and a note that is safe."""
+    """Return a name in about `room` characters, and below it the step and a note, which must be safe already."""
     name = name if len(name) <= room else f"{name[: room // 3]}…{name[room // 3 - room + 1 :]}"
     below = " · ".join(filter(None, (at_step(part).removeprefix(" · "), note.removeprefix(" · "))))
     return f"<b>{literal(name)}</b>{subtitle(below)}"
 
 
+def suits_log(arrays: Iterable[xr.DataArray]) -> bool:
+    """Return whether a logarithmic scale would show these values, and not drop some of them without a word.
+
+    An RMS or a weight of 0 only means that nothing is there. For another statistic, 0 may be a value like any other.
+    """
+    for values in arrays:
+        counts_zero = values.attrs.get("statistic", "rms") != "rms"
+        if (values.values <= 0 if counts_zero else values.values < 0).any():
+            return False
+    return True
+
+
 def scale_axis(log: bool, values: np.ndarray) -> dict[str, Any]:
-    """A log axis gets ticks at 1, 2 and 5, or at powers of ten alone if it spans many."""
+    """Return a value axis. A log axis gets ticks at 1, 2 and 5, or at powers of ten alone if it spans many."""
     positive = values[np.isfinite(values) & (values > 0)]
     if not log or not positive.size:
         return {"rangemode": "tozero"}
@@ -120,5 +146,5 @@ def scale_axis(log: bool, values: np.ndarray) -> dict[str, Any]:
     ticks: dict[str, Any] = {"dtick": 1} if 300 < span < 1e8 else {}
     if 5 < span <= 300:  # given one by one, since plotly would set 2 and 5 in a smaller font
         least = int(np.floor(np.log10(positive.min())))
-        ticks = {"tickvals": [it * 10.0**power for power in range(least - 1, least + 5) for it in (1, 2, 5)]}
+        ticks = {"tickvals": [digit * 10.0**power for power in range(least - 1, least + 5) for digit in (1, 2, 5)]}
     return {"type": "log", "minorloglabels": "complete", "exponentformat": "e", **ticks}

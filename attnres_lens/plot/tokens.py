@@ -11,7 +11,7 @@ from attnres_lens.analysis.evaluation import long_name
 from attnres_lens.analysis.selection import Data
 from attnres_lens.errors import InputError
 from attnres_lens.plot import heatmaps, scales, theme
-from attnres_lens.plot.grid import Grid
+from attnres_lens.plot.grid import PanelGrid
 from attnres_lens.plot.heatmaps import Across
 
 #: A line of text is this many characters wide, and a token takes `PADDING` more than its own.
@@ -23,18 +23,23 @@ LONGEST = 24
 def text(
     data: Data, name: str = "token_entropy", step: int | None = None, *, token: int | None = None, **labels: str
 ) -> go.Figure:
-    """The measured text, with each token coloured by a quantity. `token` gets a frame.
+    """Draw the measured text, with each token coloured by a quantity.
 
-    `labels` choose a weight, as in `reader="final", source="embed"`. Without a reader it is the mean over readers.
+    Args:
+        data: One record or run, measured with `per_token=True`.
+        name: A quantity with a value for each token.
+        step: Each run gives its latest record up to this step, or its first if all come later. By default, its last.
+        token: A token to frame, by its number among those kept.
+        labels: The weight to show, as in `reader="final", source="embed"`. Without a reader, the mean over readers.
     """
     key, _ = tokenwise.one_run(data)
     found = tokenwise.per_token(data, name, step, **labels)
     values = found["value"].values.astype(float)
-    words = [it if len(it) <= LONGEST else f"{it[: LONGEST - 1]}…" for it in found["label"].values.tolist()]
+    words = [word if len(word) <= LONGEST else f"{word[: LONGEST - 1]}…" for word in found["label"].values.tolist()]
     starts, widths, lines, gaps = _typeset(words, found["token_sequence"].values, found["token_position"].values)
     scale = scales.span(values, 0.1)
     height = LINE_HEIGHT * max(4, int(lines.max(initial=0)) + 1)
-    grid, known = Grid([1], height), np.isfinite(values)
+    grid, known = PanelGrid([1], height), np.isfinite(values)
     shade = (np.nan_to_num(values) - scale.low) / (scale.high - scale.low)
     is_dark = abs(shade - 0.5) > 0.35 if scale.is_diverging else shade > 0.6
     for where, fill in ((known, {"color": values[known], "coloraxis": "coloraxis"}), (~known, {"color": theme.GRID})):
@@ -42,7 +47,7 @@ def text(
         bars = {"type": "bar", "orientation": "h", "base": starts[where], "x": widths[where] - 0.12, "y": lines[where]}
         ink = np.where(known, np.where(is_dark, "white", "#1b1f24"), theme.INK)[where]
         bars |= {
-            "text": [theme.literal(words[it]).replace(" ", "\u00a0") for it in places],
+            "text": [theme.literal(words[place]).replace(" ", "\u00a0") for place in places],
             "textfont": {"family": "ui-monospace, monospace", "size": 13, "color": ink},
             "customdata": np.c_[places, found["token_position"].values[where], values[where]],
             "hovertemplate": "token %{customdata[0]}, position %{customdata[1]}: %{customdata[2]:.4g}<extra></extra>",
@@ -69,8 +74,10 @@ def text(
 
 
 def _typeset(words: list[str], sequences: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each token's start, width and line, and the spots where tokens are missing. A sequence starts a line."""
-    widths = np.array([sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in it) + PADDING for it in words])
+    """Return each token's start, width and line, and the spots where tokens are missing. A sequence starts a line."""
+    widths = np.array(
+        [sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in word) + PADDING for word in words]
+    )
     starts, lines, gaps = np.zeros(len(words)), np.zeros(len(words)), []
     x, line = 0.0, 0
     for at, width in enumerate(widths):
@@ -88,7 +95,15 @@ def _typeset(words: list[str], sequences: np.ndarray, positions: np.ndarray) -> 
 def token_matrix(
     data: Data, token: int, step: int | None = None, *, name: str = "token_mixing", by: Across = None
 ) -> go.Figure:
-    """One token's own `token_mixing`, `token_alpha` or `token_contribution`. `token` counts the kept tokens from 0."""
+    """Draw one token's own matrix, where other figures show the mean over tokens.
+
+    Args:
+        data: One record or run, measured with `per_token=True`.
+        token: The token's number among those kept, from 0.
+        step: Each run gives its latest record up to this step, or its first if all come later. By default, its last.
+        name: "token_mixing", "token_alpha" or "token_contribution".
+        by: Regroups the values by "source" or by "block".
+    """
     _, run = tokenwise.one_run(data)
     if heatmaps.dims_of(name)[:2] != ("token", "reader") or len(heatmaps.dims_of(name)) != 3:
         raise InputError(f"{name} is not a matrix for each token, as token_mixing is.")
@@ -97,15 +112,21 @@ def token_matrix(
 
 
 def logit_shares(data: Data, token: int, step: int | None = None) -> go.Figure:
-    """What each source adds directly to the logit of the token that the model predicts after this one."""
+    """Draw what each source adds directly to the logit of the token that the model predicts after this one.
+
+    Args:
+        data: One record or run, measured with `per_token=True`.
+        token: The token's number among those kept, from 0.
+        step: Each run gives its latest record up to this step, or its first if all come later. By default, its last.
+    """
     names = ("token_logit_share", "token_logit_bias", "token_logit", "token_predicted_text", "token_predicted_id")
-    part, *rest = (tokenwise.of_token(data, it, token, step) for it in names)
-    bias, logit, word, word_id = (it[name].item() for it, name in zip(rest, names[1:], strict=True))
+    part, *rest = (tokenwise.of_token(data, name, token, step) for name in names)
+    bias, logit, word, word_id = (other[name].item() for other, name in zip(rest, names[1:], strict=True))
     shares, labels = part["token_logit_share"].values.astype(float), part["source"].values.tolist()
     if bias:
         shares, labels = np.r_[shares, bias], [*labels, "bias"]
     along = xr.DataArray(labels)
-    grid = Grid([1], 240)
+    grid = PanelGrid([1], 240)
     colors = np.where(shares < 0, theme.DIVERGING[1], theme.DIVERGING[-2])
     bars = {"type": "bar", "x": scales.names(along), "y": shares, "marker": {"color": colors}, "showlegend": False}
     grid.add(0, bars | {"name": "share", "hovertemplate": "%{x}: %{y:+.4g}<extra></extra>"})

@@ -1,17 +1,20 @@
 """Writing a result whole, or not at all."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from attnres_lens.errors import InputError, OccupiedError
+from attnres_lens.files import PathLike, atomic_write
 
 #: Other endings that do not mislead.
 ALSO = {".html": (".htm",), ".csv": (".txt",)}
 
 
-def write(path: str | os.PathLike[str], suffix: str, pieces: Iterable[str]) -> Path:
-    """Only a file that ends in `suffix` is replaced, so that a slip of the hand cannot destroy another kind."""
+def write(path: PathLike, suffix: str, pieces: Iterable[str]) -> Path:
+    """Write text to a file, and return its path.
+
+    Only a file that ends in `suffix` is replaced, so that a slip of the hand cannot destroy another kind.
+    """
     path = Path(path).expanduser()
     if path.exists() and (path.suffix.lower() != suffix or not path.is_file()):
         raise OccupiedError(f"{path} exists and is not a {suffix} file, so it is not replaced. Choose another path.")
@@ -19,11 +22,6 @@ def write(path: str | os.PathLike[str], suffix: str, pieces: Iterable[str]) -> P
         raise InputError(
             f"This is written as {suffix[1:].upper()}, so its name cannot end in {path.suffix}. Use {suffix}."
         )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            file.writelines(pieces)
-        return draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with atomic_write(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        file.writelines(pieces)
+    return path

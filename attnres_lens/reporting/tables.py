@@ -1,18 +1,19 @@
 """Tidy CSV: a column for each dimension, and a row for each value."""
 
 import csv
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
 from attnres_lens.analysis import effects, evaluation
 from attnres_lens.analysis.catalog import QUANTITIES
-from attnres_lens.analysis.regrouping import By
-from attnres_lens.analysis.selection import Data, Run, by_name, group, load, over_training, record_at, with_labels
-from attnres_lens.errors import InputError
+from attnres_lens.analysis.regrouping import Regrouping
+from attnres_lens.analysis.selection import Data, Run, by_name, group, load, logged, over_training, with_labels
+from attnres_lens.errors import InputError, require_count
+from attnres_lens.files import PathLike
 from attnres_lens.reporting import files
 from attnres_lens.schema import ABLATION_PREFIX
 
@@ -24,98 +25,153 @@ ABOUT_TOKENS = ("token_sequence", "token_position", "token_text")
 ROWS_AT_ONCE = 200_000
 
 
-Result = xr.DataArray | xr.Dataset
+AnalysisResult = xr.DataArray | xr.Dataset
 
 
-def to_csv(*results: Result | Mapping[str, Result]) -> str:
-    """Results of `al.analysis` or `al.ablate` as CSV text, one below the other. A dict's keys fill the column `run`.
+def to_csv(*results: AnalysisResult | Mapping[str, AnalysisResult]) -> str:
+    """Return results as CSV text, one below the other, with a column for each dimension and a row for each value.
 
-    NaN is an empty field.
-    Text is quoted. If a spreadsheet would run it as a formula, or it starts with an apostrophe, it gains an apostrophe.
+    NaN is an empty field. Text is quoted. If a spreadsheet would run it as a formula, or it starts with an
+    apostrophe, it gains an apostrophe.
+
+    Args:
+        results: Results of `al.analysis` or `al.ablate`, or dicts of them, whose keys fill the column `run`.
     """
     frames = []
     for result in results or [None]:
-        is_named = isinstance(result, Mapping) and not isinstance(result, xr.Dataset) and result
-        for key, it in result.items() if is_named else [(None, result)]:  # type: ignore[union-attr]
-            if not isinstance(it, Result):
-                raise InputError(f"to_csv takes a DataArray or a Dataset, or a dict of them; got {it!r:.60}.")
-            table = it.to_dataset(name=it.name or "value") if isinstance(it, xr.DataArray) else it
-            frames.append(_frame(table if key is None else table.assign_coords(run=key)))
+        if isinstance(result, Mapping) and not isinstance(result, xr.Dataset) and result:
+            frames += [_frame(_as_table(own).assign_coords(run=key)) for key, own in result.items()]
+        else:
+            frames.append(_frame(_as_table(result)))
     return _text(pd.concat(frames), header=True)
 
 
-def at_step(data: Data, names: Iterable[str], step: int | None, by: By | None = None, losses: bool = False) -> str:
-    """The numbers behind a figure of one step, with each run's own labels; with `losses`, its loss curves too."""
-    return to_csv(*(evaluation.each_at(data, it, step, by) for it in names), *(_losses(data) if losses else ()))
+def _as_table(result: object) -> xr.Dataset:
+    if isinstance(result, xr.Dataset):
+        return result
+    if not isinstance(result, xr.DataArray):
+        raise InputError(f"to_csv takes a DataArray or a Dataset, or a dict of them; got {result!r:.60}.")
+    is_free = result.name and result.name != "run" and result.name not in result.coords
+    return result.to_dataset(name=result.name if is_free else "value")
+
+
+def at_step(
+    data: Data, names: Iterable[str], step: int | None, by: Regrouping | None = None, losses: bool = False
+) -> str:
+    """Return the numbers behind a figure of one step, in each run's own labels. `losses` adds its loss curves."""
+    return to_csv(*(evaluation.each_at(data, name, step, by) for name in names), *(_losses(data) if losses else ()))
 
 
 def over_steps(data: Data, names: Iterable[str], labels: Mapping[str, str], limit: int = evaluation.LIMIT) -> str:
-    """The numbers behind a figure over training, before any mean over depth or seeds."""
-    return to_csv(*(evaluation.each_over(data, it, limit, None, labels) for it in names))
+    """Return the numbers behind a figure over training, before any mean over depth or seeds."""
+    return to_csv(*(evaluation.each_over(data, name, limit, None, labels) for name in names))
 
 
 def of_losses(data: Data) -> str:
-    """Every point of the loss curves, which their figure thins."""
+    """Return every point of the loss curves, which their figure thins."""
     return to_csv(*_losses(data))
 
 
 def _losses(data: Data) -> Iterator[Mapping[str, xr.Dataset]]:
     for key, run in over_training(by_name(data)).items():
-        yield from ({key: it.assign(kind_of_loss=label)} for label, it in evaluation.losses(run).items())
+        yield from ({key: curve.assign(kind_of_loss=label)} for label, curve in evaluation.losses(run).items())
 
 
-def export(data: Data, name: str, path: str | os.PathLike[str], step: int | None = None) -> Path:
-    """Write one of `al.analysis.QUANTITIES`, or a logged scalar, as `to_csv` does: at every step, or at one.
+def export(data: Data, name: str, path: PathLike, step: int | None = None) -> Path:
+    """Write one quantity as `to_csv` does, and return the file's path.
 
-    Each run keeps its own labels, and is read a few records at a time. A stored ablation goes by its group's name, as
-    in `ablation-source-zero`.
+    Each run keeps its own labels, and is read a few records at a time.
+
+    Args:
+        data: A record, a run, or a dict of them by name.
+        name: Any name that `al.analysis.measure` takes, or a stored ablation's, such as `ablation-source-zero`.
+        path: The table. An existing file is replaced only if it ends in `.csv`.
+        step: Write only each run's latest values up to this step. A run that has none yet is left out.
     """
     runs = by_name(data)
-    if isinstance(name, str) and name.startswith(ABLATION_PREFIX):
-        found = effects.each_ablation(runs, name.removeprefix(ABLATION_PREFIX), step)
-        whole = {key: load(it) for key in found if step is None and (it := group(runs[key], name)) is not None}
-        return files.write(path, ".csv", [to_csv(found | {key: it.drop_vars("digest") for key, it in whole.items()})])
-    stored = evaluation.of_each(runs, name, lambda run: evaluation.inputs(run, name))
-    parts = (part.assign_coords(run=key) for key, it in stored.items() for part in _parts(runs[key], it, name, step))
-    return files.write(path, ".csv", (_text(_frame(it), header=not n) for n, it in enumerate(parts)))
+    if step is not None:
+        require_count("step", step, least=0)
+    if _is_ablation(runs, name):
+        return files.write(path, ".csv", [to_csv(_ablation_rows(runs, name, step))])
+    name = evaluation.result_name(name)
+    stored = _up_to(evaluation.of_each(runs, name, lambda run: evaluation.inputs(run, name)), name, step)
+    parts = (part.assign_coords(run=key) for key in stored for part in _parts(runs[key], stored[key], name, step))
+    pieces = (_text(_frame(part), header=number == 0) for number, part in enumerate(parts))
+    return files.write(path, ".csv", pieces)
+
+
+def _is_ablation(runs: Mapping[str, Run], name: object) -> bool:
+    """Return whether the name means an ablation. A logged scalar may have a name like one."""
+    if not isinstance(name, str) or not name.startswith(ABLATION_PREFIX):
+        return False
+    is_stored = any(name.removeprefix(ABLATION_PREFIX) in effects.kinds(run) for run in runs.values())
+    return is_stored or not any(name in logged(run) for run in runs.values())
+
+
+def _ablation_rows(runs: Mapping[str, Run], name: str, step: int | None) -> dict[str, xr.Dataset]:
+    rows = effects.each_ablation(runs, name.removeprefix(ABLATION_PREFIX), step)
+    for key in rows:
+        stored = group(runs[key], name)
+        if step is None and stored is not None:
+            rows[key] = load(stored).drop_vars("digest")
+    return _up_to(rows, name, step)
+
+
+def _up_to(stored: dict[str, xr.Dataset], name: str, step: int | None) -> dict[str, xr.Dataset]:
+    """Leave out the runs whose values all come after the step. It is an error if that leaves none."""
+    if step is None:
+        return stored
+    firsts = {key: min(np.ravel(part.coords.get("step", 0)), default=np.inf) for key, part in stored.items()}
+    kept = {key: part for key, part in stored.items() if firsts[key] <= step}
+    if not kept:
+        first = min(firsts.values())
+        later = f" The first is at step {first}." if np.isfinite(first) else ""
+        raise InputError(f"There is no {name} up to step {step}.{later}")
+    return kept
 
 
 def _parts(run: Run, stored: xr.Dataset, name: str, step: int | None) -> Iterator[xr.Dataset]:
-    is_per_token = name in QUANTITIES and "token" in QUANTITIES[name].dims
-    if is_per_token and (tokens := group(run, "tokens") or group(run, "depth")):
-        stored = stored.assign({it: tokens[it] for it in ABOUT_TOKENS})
-    if step is not None and "step" in stored.dims and (record := record_at(stored, step)) is not None:
-        stored = stored.sel(step=[int(record.coords.get("step", 0))])
+    """Yield a quantity along `step`, in pieces of about `ROWS_AT_ONCE` values."""
+    tokens = group(run, "tokens") or group(run, "depth")
+    about_tokens = ABOUT_TOKENS if name in QUANTITIES and "token" in QUANTITIES[name].dims else ()
+    if about_tokens and tokens:
+        stored = stored.assign({column: tokens[column] for column in about_tokens})
     if "step" not in stored.dims:
         stored = stored.drop_vars("step", errors="ignore").expand_dims(step=[float(stored.coords.get("step", "nan"))])
+    elif step is not None:
+        stored = stored.sel(step=slice(None, step)).isel(step=[-1])
     stored = with_labels(stored)
     count = stored.sizes["step"]
-    stride = max(1, ROWS_AT_ONCE * count // max(1, *(it.size for it in stored.data_vars.values())))
+    largest = max(1, *(values.size for values in stored.data_vars.values()))
+    stride = max(1, ROWS_AT_ONCE * count // largest)
     for start in range(0, max(1, count), stride):
         batch = load(stored.isel(step=slice(start, start + stride)))
         part = evaluation.derive(batch, name)
         if f"{name}_uniform" in part:
             part = part.rename({f"{name}_uniform": "uniform"})
-        yield part.assign({it: batch[it] for it in ABOUT_TOKENS if is_per_token})
+        yield part.assign({column: batch[column] for column in about_tokens})
 
 
 def _frame(table: xr.Dataset) -> pd.DataFrame:
-    dims = list(dict.fromkeys(dim for it in sorted(table.data_vars.values(), key=lambda v: -v.ndim) for dim in it.dims))
-    kept = [key for key, it in table.coords.items() if key in dims or (key in KEPT and set(it.dims) <= set(dims))]
-    kept += [it for it in CHOSEN if it in table.coords and not table[it].dims]
+    """Return a row for each value, with the columns `run` and `step` first."""
+    widest_first = sorted(table.data_vars.values(), key=lambda values: -values.ndim)
+    dims = list(dict.fromkeys(dim for values in widest_first for dim in values.dims))
+    kept = [key for key, coord in table.coords.items() if key in dims or (key in KEPT and set(coord.dims) <= set(dims))]
+    kept += [dim for dim in CHOSEN if dim in table.coords and not table[dim].dims]
     table = table.drop_vars(set(table.coords) - set(kept))
-    frame = table.to_dataframe(dims).reset_index() if dims else table.expand_dims("row").to_dataframe()
-    first = [it for it in ("run", "step") if it in frame]
+    frame = table.to_dataframe(dims).reset_index() if dims else table.expand_dims("/row").to_dataframe()
+    first = [column for column in ("run", "step") if column in frame]
     return frame[list(dict.fromkeys([*first, *dims, *table.data_vars, *kept]))]
 
 
 def _text(frame: pd.DataFrame, header: bool) -> str:
     for column in frame.select_dtypes(exclude=["number", "bool"]):
-        frame[column] = frame[column].map({it: _as_text(it) for it in frame[column].dropna().unique()})
-    frame.columns = [_as_text(it) for it in frame.columns]
+        frame[column] = frame[column].map({value: _as_text(value) for value in frame[column].dropna().unique()})
+    frame.columns = [_as_text(name) for name in frame.columns]
     return frame.to_csv(index=False, header=header, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
 
 
 def _as_text(value: object) -> str:
+    """Return text that a spreadsheet will not run as a formula."""
     text = str(value)
     return f"'{text}" if text.startswith(("\t", "\r", "'")) or text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -13,6 +13,8 @@ PAPER_NUMBERS = ("loss", "exponent", "multiplier", "best_aspect")
 
 @dataclass(frozen=True)
 class Design:
+    """The plan of a study: what is compared, where, and under which seeds."""
+
     arms: Sequence[str]
     """The first is the baseline."""
     points: Sequence[str]

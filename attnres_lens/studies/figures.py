@@ -7,20 +7,23 @@ import plotly.graph_objects as go
 import xarray as xr
 
 from attnres_lens.plot import scaling, theme
-from attnres_lens.plot.grid import Grid, Spec
+from attnres_lens.plot.grid import PanelGrid, Spec
 from attnres_lens.studies.results import fits
 
 ROW_PIXELS = 28
 
 
 def figure(table: xr.Dataset, *, colors: Mapping[str, str] | None = None) -> go.Figure:
-    """The power laws, the loss by shape, or each arm's change in loss, as the study is set against.
+    """Draw a study: its power laws, its loss by shape, or each arm's change in loss, as its design asks.
 
-    `colors` are by arm.
+    Args:
+        table: A result of `al.studies.table`.
+        colors: A colour for each arm, by its name.
     """
     colors = theme.run_colors(table["arm"].values.tolist()) | dict(colors or {})
     against = table.attrs["against"]
-    if against == "compute" and (laws := fits(table)):
+    laws = fits(table) if against == "compute" else {}
+    if laws:
         return _by_compute(table, laws, colors)
     return _by_shape(table, colors) if against == "aspect" else _by_arm(table, colors)
 
@@ -29,21 +32,21 @@ def _by_compute(table: xr.Dataset, laws: dict[str, xr.Dataset], colors: Mapping[
     drawn = scaling(laws, unit="FLOP", colors=colors)
     if "paper_exponent" in table:
         quoted = table["paper_exponent"].dropna("arm").to_series().items()
-        text = "The paper's exponents: " + ", ".join(f"{theme.literal(arm)} {it:g}" for arm, it in quoted)
+        text = "The paper's exponents: " + ", ".join(f"{theme.literal(arm)} {exponent:g}" for arm, exponent in quoted)
         drawn.add_annotation(text=text, x=1, y=1, xref="x domain", yref="y domain", xanchor="right", yanchor="top")
     return drawn
 
 
 def _by_arm(table: xr.Dataset, colors: Mapping[str, str]) -> go.Figure:
-    arms, points = ([theme.literal(it) for it in table[dim].values] for dim in ("arm", "point"))
-    grid = Grid([2], max(120, ROW_PIXELS * len(arms) * (1 + len(points) // 3)), gap=0.04)
+    arms, points = ([theme.literal(label) for label in table[dim].values] for dim in ("arm", "point"))
+    grid = PanelGrid([2], max(120, ROW_PIXELS * len(arms) * (1 + len(points) // 3)), gap=0.04)
     rows = np.arange(len(arms))
     for index, (point, color) in enumerate(theme.run_colors(points).items()):
         part, y = table.isel(point=index), rows + 0.6 * ((index + 0.5) / len(points) - 0.5)
         for panel, name in enumerate(("loss", "change")):
             means = _means(part, name, "x", color if point else theme.MUTED, point or "mean and 95% interval")
             if not point:  # without a grid, the colours are free to be the arms'
-                means["marker"] = {"color": [colors[it] for it in table["arm"].values.tolist()], "size": 10}
+                means["marker"] = {"color": [colors[arm] for arm in table["arm"].values.tolist()], "size": 10}
             grid.add(panel, means | {"y": y})
         seeds = part["seed_loss"].transpose("arm", "seed")
         ticks = {"symbol": "line-ns-open", "color": theme.MUTED, "size": 12}
@@ -60,18 +63,19 @@ def _by_arm(table: xr.Dataset, colors: Mapping[str, str]) -> go.Figure:
 
 
 def _by_shape(table: xr.Dataset, colors: Mapping[str, str]) -> go.Figure:
-    grid = Grid([2], 320)
+    grid = PanelGrid([2], 320)
     for arm in table["arm"].values.tolist():
         part, name, color = table.sel(arm=arm).sortby("aspect"), theme.literal(arm), colors[arm]
         for panel, variable in enumerate(("loss", "change")):
             line = {"x": part["aspect"].values, "mode": "lines+markers", "line": {"color": color}}
             grid.add(panel, _means(part, variable, "y", color, name) | line)
-        if np.isfinite(best := float(part.get("paper_best_aspect", np.nan))):
+        best = float(part.get("paper_best_aspect", np.nan))
+        if np.isfinite(best):
             rule = {"type": "line", "x0": best, "x1": best, "y0": 0, "y1": 1, "yref": "y domain", "showlegend": True}
             style = {"name": f"{name}: the paper's best", "line": {"color": color, "dash": "dot", "width": 1.5}}
             grid.layout["shapes"].append(rule | style)
     shapes = table["aspect"].max("arm").dropna("point")
-    labels = [f"{float(it):.3g}<br>{theme.literal(it['point'].item())}" for it in shapes]
+    labels = [f"{float(shape):.3g}<br>{theme.literal(shape['point'].item())}" for shape in shapes]
     across = {"type": "log", "tickvals": shapes.values, "ticktext": labels} | theme.titled("width per layer")
     grid.frame(0, theme.heading("held-out loss"), across, theme.titled("nats per token (mean and 95% interval)"))
     grid.frame(1, _change_heading(table), across, _change_axis())

@@ -14,23 +14,37 @@ BLANK = "–"
 
 
 def frames(table: xr.Dataset) -> list[pd.DataFrame]:
-    """Formatted for reading: a row per arm and point, then a row per arm if the study has a fit or a best shape."""
+    """Return tables for reading: a row per arm and point, then a row per arm if there is a fit or a best shape.
+
+    Args:
+        table: A result of `al.studies.table`.
+    """
     cells = [table.sel(point=point, arm=arm) for point in table["point"].values for arm in table["arm"].values]
-    arms = [table.sel(arm=it) for it in table["arm"].values]
+    arms = [table.sel(arm=arm) for arm in table["arm"].values]
     made = [pd.DataFrame(map(_cell_row, cells)), pd.DataFrame(map(_arm_row, arms))]
-    return [it.loc[:, (it != "").any()] for it in made if it.shape[1] > 1]
+    return [frame.loc[:, (frame != "").any()] for frame in made if frame.shape[1] > 1]
 
 
 def summary(table: xr.Dataset) -> str:
+    """Return a study's tables and caveats as plain text.
+
+    Args:
+        table: A result of `al.studies.table`.
+    """
     about = (
         f"{table.attrs['study']}, on {table.attrs['text']}: held-out loss in nats per token, and its change from "
         f"{table.attrs['baseline']} under the same seed. In brackets, 95% intervals."
     )
-    return "\n\n".join([about, *(it.to_string(index=False) for it in frames(table)), *table.attrs["caveats"]])
+    return "\n\n".join([about, *(frame.to_string(index=False) for frame in frames(table)), *table.attrs["caveats"]])
 
 
 def save(table: xr.Dataset, folder: Path) -> tuple[Path, Path]:
-    """Write `table.csv`, with all digits, and `figure.html`, which needs no network. Earlier ones are replaced."""
+    """Write `table.csv`, with all digits, and `figure.html`, which needs no network. Return their paths.
+
+    Args:
+        table: A result of `al.studies.table`.
+        folder: Where to write. Earlier files of those names are replaced.
+    """
     rows = tables.to_csv(table.drop_dims("seed"))
     page = figure(table).to_html()
     return files.write(folder / "table.csv", ".csv", [rows]), files.write(folder / "figure.html", ".html", [page])

@@ -72,6 +72,7 @@ def test_depths_are_matched_by_kind_at_relative_depth_and_stay_in_order(records)
     assert joined["source_relative_depth"].values[[0, 12, -1]].tolist() == [0, 0.5, 1]
 
 
+@pytest.mark.slow
 def test_stored_runs_join_as_records_do_and_one_without_a_record_is_nan(records, tmp_path):
     stored = {name: al.open_run(al.save_run({1: it}, tmp_path / name)) for name, it in records.items()}
     for names in (["standard", "block"], ["full", "deep", "standard"]):
@@ -129,6 +130,7 @@ def test_a_band_is_the_range_over_seeds_and_a_lost_seed_is_not_skipped():
     assert band["n_seeds"].values.tolist() == [3, 1]
 
 
+@pytest.mark.slow
 def test_only_the_records_asked_for_are_read(records, tmp_path, monkeypatch):
     monkeypatch.setattr("attnres_lens.store.table.CHUNK_BYTES", 8 * 7 * 7)  # one matrix a chunk, as in a deep model
     with RunWriter(tmp_path / "run.zarr") as writer:
@@ -193,6 +195,7 @@ def test_with_seeds_the_margin_is_a_t_interval(records, seeds, test):
     assert card["verdict"] == ("holds" if high < 0 else "cannot tell")
 
 
+@pytest.mark.slow
 def test_the_scorecard_cannot_tell_from_runs_that_do_not_compare(records):
     model, standard = contender(records["block"], 0, 1.0), contender(records["standard"], 0, 2.0)
     cases = {

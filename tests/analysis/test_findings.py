@@ -39,12 +39,14 @@ def found(run, step=None):
 
 
 @pytest.mark.parametrize(("residual", "seed"), [("standard", 201), ("block", 202), ("full", 203)])
+@pytest.mark.slow
 def test_a_healthy_run_has_no_finding(tmp_path, residual, seed):
     run = train(tmp_path, residual, seed, steps=102, every=17)
     assert run["scalars"]["loss"][-10:].mean() < 3
     assert found(run) == []
 
 
+@pytest.mark.slow
 def test_non_finite_values_are_traced_to_where_they_began(tmp_path, monkeypatch):
     def poison(model, step):
         if step == 6:
@@ -57,6 +59,7 @@ def test_non_finite_values_are_traced_to_where_they_began(tmp_path, monkeypatch)
     assert found(run) == [("non_finite", 6, "attn.1")]
 
 
+@pytest.mark.slow
 def test_an_infinite_gradient_counts_unless_the_loss_scale_overflowed(tmp_path):
     def poison(model, step):
         if step == 4:
@@ -69,6 +72,7 @@ def test_an_infinite_gradient_counts_unless_the_loss_scale_overflowed(tmp_path):
 
 
 @pytest.mark.parametrize("gain", [0, 1e-5])
+@pytest.mark.slow
 def test_a_source_that_nothing_reads(tmp_path, gain):
     def mute(model, step):
         if step == 0:
@@ -77,6 +81,7 @@ def test_a_source_that_nothing_reads(tmp_path, gain):
     assert found(train(tmp_path, "full", steps=4, before=mute)) == [("unread_source", 4, "attn.1")]
 
 
+@pytest.mark.slow
 def test_a_reader_collapsed_onto_one_block(tmp_path):
     def aim(model, step):
         """Give the embedding a channel of its own, and a query that looks for it."""
@@ -89,17 +94,20 @@ def test_a_reader_collapsed_onto_one_block(tmp_path):
     assert any("final puts 100.0% on embed" in it for it in findings(run)["text"].values)
 
 
+@pytest.mark.slow
 def test_queries_left_out_of_the_optimizer_never_leave_uniform(tmp_path):
     run = train(tmp_path, steps=100, every=50, skip=("query",))
     assert found(run) == [("uniform_weights", 100, "mlp.0, attn.1, mlp.1, final")] and found(run, step=50) == []
 
 
+@pytest.mark.slow
 def test_magnitudes_run_away_under_a_huge_learning_rate(tmp_path):
     run = train(tmp_path, "standard", lr=1.0)
     sizes = run["depth"]["output_rms"].sel(step=12, stat="median")
     assert ("runaway_magnitude", 12, sizes["source"].values[sizes.values.argmax()]) in found(run)
 
 
+@pytest.mark.slow
 def test_a_gradient_spike_is_found_in_the_records_and_between_them(tmp_path):
     run = train(tmp_path, steps=14, factor=lambda step: {9: 2000, 12: 500}.get(step, 1))
     assert [it[:2] for it in found(run)] == [("gradient_spike", 9), ("gradient_spike", 12)]
@@ -107,6 +115,7 @@ def test_a_gradient_spike_is_found_in_the_records_and_between_them(tmp_path):
     assert findings(run)["value"][0] == pytest.approx(norms[9] / np.median(norms[:9]))
 
 
+@pytest.mark.slow
 def test_readers_that_the_sources_do_not_explain(tmp_path):
     def leak(model, step):
         """Add to a source after it has been seen."""
@@ -126,6 +135,7 @@ def test_lone_records_are_judged_too_and_named(tmp_path):
     assert (result["run"].item(), result["where"].item()) == ("broken", "mlp.0") and "step" not in result["text"].item()
 
 
+@pytest.mark.slow
 def test_a_loss_that_diverges_between_records_is_found_until_the_run_is_rewound(tmp_path):
     from oracles import next_token_loss, ours, tokens
 

@@ -162,6 +162,7 @@ def test_rank_is_not_raised_by_noise_and_is_unknown_with_an_unknown_cell(block):
     np.testing.assert_array_equal(measure(planted(block, token_mixing=mixing), "semiseparable_rank"), [nan] + [2] * 9)
 
 
+@pytest.mark.slow
 def test_drift_and_settling_of_a_planted_path(standard, tmp_path):
     def moved(amount):
         """Every reader has moved this much of its weight from the newest source to the embedding."""
@@ -181,6 +182,7 @@ def test_drift_and_settling_of_a_planted_path(standard, tmp_path):
     np.testing.assert_allclose(history(run, "embedding_weight", kind="mlp"), list(path.values()))
 
 
+@pytest.mark.slow
 def test_every_quantity_is_the_same_from_a_record_a_run_and_many_runs(block, tmp_path):
     run = al.open_run(al.save_run({3: block, 5: planted(block, alpha=PLANTED).assign(fingerprint="b")}, tmp_path / "r"))
     for name in set(QUANTITIES) - set(al.schema.VARIABLES) | {"alpha", "input_rms", "loss", "token_alpha"}:

@@ -25,6 +25,7 @@ def test_the_intervals_are_those_of_a_regression_in_log_space():
     np.testing.assert_allclose([fit["coefficient_low"], fit["coefficient_high"]], np.exp(intercept))
 
 
+@pytest.mark.slow
 def test_the_multipliers_interval_covers_a_planted_one():
     random, compute = np.random.default_rng(0), np.geomspace(1, 100, 12)
     covered = []

@@ -18,12 +18,15 @@ import pytest
 import torch
 from loops import train
 from oracles import gpt2, ours, paper_formula, rms
+from planted import with_statistic
 from playwright.sync_api import expect
 
 import attnres_lens as al
 from attnres_lens.cli import launch
 from attnres_lens.store import RunWriter
 from attnres_lens.studies.design import Design
+
+pytestmark = pytest.mark.slow
 
 NAME = "=1+1 ![x](y) <b>$z$ %{y}"
 IDS = torch.tensor([list(b"<b>$x$"), list(b"%{y}=1")])
@@ -51,7 +54,7 @@ def prepared(tmp_path_factory):
     folder = tmp_path_factory.mktemp("prepared")
     with RunWriter(folder / f"{NAME}.zarr") as writer:
         for step in STEPS:
-            writer.append(step, al.capture(model_at(step), IDS, per_token=True))
+            writer.append(step, with_statistic(al.capture(model_at(step), IDS, per_token=True), "less", -1))
         writer.log({step: {"loss": 3 - step / 20} for step in range(21)})
     al.save_ablation(al.ablate(model_at(20), IDS), writer.path)
     al.save_run({0: al.capture(gpt2(), IDS)}, folder / "gpt2.zarr")
@@ -240,6 +243,19 @@ def test_every_page_draws_the_good_runs_beside_the_bad(filled, visit, truth):
     expect(page.locator(".results tr", has_text="block")).to_contain_text(re.compile(r"1\.950 .*-0\.150"))
     assert drawn(page, "study-figure", "x") == pytest.approx([2.1, 1.95])
     expect(page.get_by_text("<i>text")).to_be_visible()
+
+
+def test_a_statistic_that_one_run_has_is_offered_like_rms(filled, visit, truth):
+    expected = [rms(truth[step].sources[0]).max().item() - 1 for step in STEPS]
+    page = visit("dilution", run=["gpt2", NAME], stat="max")
+    page.get_by_role("radio", name="Statistic").click()
+    expect(chart(page, "statistic")).to_contain_text("output_grad_less (max)")
+    assert drawn(page, "statistic", "y", 1)[0] == pytest.approx(expected[-1], rel=1e-5)
+    visit("dilution", run=["gpt2", NAME], stat="max", show="steps", quantity="output_less")
+    assert drawn(page, "depth-by-step", "z")[0] == pytest.approx(expected, rel=1e-5)
+    visit("compare", run=["gpt2", NAME], metric="input_less", curve="output_less")
+    expect(chart(page, "profiles")).to_contain_text("input_less (median)")
+    expect(chart(page, "training")).to_contain_text("output_less (median)")
 
 
 def test_seeds_are_a_band_and_a_run_may_be_deleted_while_it_is_open(filled, visit):

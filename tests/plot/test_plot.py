@@ -88,6 +88,7 @@ def test_runs_of_different_depth_share_a_relative_axis_and_keep_their_colours(re
     assert len({(it.name, it.line.color) for it in figure.data}) == len({it.line.color for it in figure.data}) == 3
 
 
+@pytest.mark.slow
 def test_each_run_shows_its_latest_record_up_to_the_step(records, tmp_path):
     al.save_run({0: records["block"], 10: al.capture(ours(block_size=4, seed=1), tokens())}, tmp_path / "a.zarr")
     al.save_run({20: records["gpt2"]}, tmp_path / "b.zarr")

@@ -82,6 +82,7 @@ def test_edges_show_the_estimate_with_the_exact_cells_marked(run, results):
         al.plot.weight_against_effect(run, "alpha")
 
 
+@pytest.mark.slow
 def test_ablations_are_exported_and_reported(run, results, tmp_path):
     table = pd.read_csv(export(run, "ablation-source-zero", tmp_path / "a.csv"))
     assert table["step"].tolist() == [0] * 7 + [10] * 7 and set(table["run"]) == {"'=run"}

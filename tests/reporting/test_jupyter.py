@@ -15,6 +15,7 @@ def shown(monkeypatch):
     return lambda value: shell.display_formatter.format(value)[0]["text/html"].partition("<details><summary>All var")
 
 
+@pytest.mark.slow
 def test_records_and_runs_get_a_summary_and_other_data_does_not(shown, tmp_path):
     model = ours()
     record = al.capture(model, tokens())

@@ -32,6 +32,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_report_opens_offline_with_its_findings_and_figures(folder, tmp_path, chromium):
     assert main(["report", str(folder), "-o", str(tmp_path / "new" / "r.html")]) == 0
     context = chromium.new_context(offline=True)
@@ -51,6 +52,7 @@ def test_the_report_opens_offline_with_its_findings_and_figures(folder, tmp_path
     context.close()
 
 
+@pytest.mark.slow
 def test_a_report_of_odd_runs_keeps_their_text_out_of_its_markup(tmp_path):
     broken = ours("full", n_layers=2)
     broken.embed.weight.data.fill_(np.nan)
@@ -60,6 +62,7 @@ def test_a_report_of_odd_runs_keeps_their_text_out_of_its_markup(tmp_path):
     assert "began in the output of embed" in page and "on different text" in page and "no record" in page
 
 
+@pytest.mark.slow
 def test_an_export_has_a_row_for_every_value(folder, tmp_path, monkeypatch):
     monkeypatch.setattr("attnres_lens.reporting.tables.ROWS_AT_ONCE", 50)
     assert main(["export", "mixing", str(folder), "-o", str(tmp_path / "m.csv")]) == 0
@@ -76,6 +79,7 @@ def test_an_export_has_a_row_for_every_value(folder, tmp_path, monkeypatch):
     assert len(per_token) == 2 * 10 * 7 and per_token["token_text"][0] == "'="
 
 
+@pytest.mark.slow
 def test_a_live_run_keeps_its_loss_beside_a_capture(tmp_path):
     model, logged = ours("standard"), [5.0, 4.0, 3.5]
     with al.Recorder(model, tmp_path / "mine.zarr", every=2) as rec:
@@ -101,6 +105,7 @@ def test_text_stays_text_and_numbers_stay_numbers():
     assert [it[1] for it in rows[1:]] == values.values.tolist()
 
 
+@pytest.mark.slow
 def test_every_kind_of_result_becomes_a_table(folder):
     runs = al.open_runs(folder)
     cases = [
@@ -114,6 +119,7 @@ def test_every_kind_of_result_becomes_a_table(folder):
         assert len(table) == count and columns <= set(table)
 
 
+@pytest.mark.slow
 def test_bad_input_is_named_and_no_file_is_harmed(folder, tmp_path, capsys):
     (tmp_path / "train.py").write_text("kept")
     cases = {
@@ -129,6 +135,7 @@ def test_bad_input_is_named_and_no_file_is_harmed(folder, tmp_path, capsys):
     assert [(it.name, it.read_text()) for it in tmp_path.iterdir()] == [("train.py", "kept")]
 
 
+@pytest.mark.slow
 def test_reading_runs_imports_neither_torch_nor_scipy():
     code = "import sys, attnres_lens.reporting; print([it for it in ('torch', 'scipy') if it in sys.modules])"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"

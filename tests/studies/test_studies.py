@@ -127,6 +127,7 @@ def test_names_stay_text(tmp_path):
     assert studies.figure(table).layout.yaxis.ticktext[0] == "&lt;b&gt;&#37;{y}"
 
 
+@pytest.mark.slow
 def test_results_need_no_torch():
     code = "import sys, attnres_lens.studies, attnres_lens.training.study; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
