@@ -26,6 +26,8 @@ DETAILS = {
         "Depth by step", "Each column is one record's profile, with depth running down. All runs share one scale."
     ),
 }
+#: A chart cannot have the key of a menu.
+CHART_KEYS = {"steps": "depth-by-step", "statistic": "statistic-by-depth"}
 
 
 def show(view: PageContext) -> None:
@@ -65,7 +67,7 @@ def _in_detail(view: PageContext, step: int | None, look: dict[str, Any]) -> Non
         else:
             draw, data = partial(plot.dilution, runs, step, **look), partial(tables.at_step, runs, DILUTION, step)
     with card("depth", DETAILS[shown]):
-        chart("depth-by-step" if shown == "steps" else shown, draw, data)
+        chart(CHART_KEYS.get(shown, shown), draw, data)
 
 
 def _having(view: PageContext, name: str) -> Runs:

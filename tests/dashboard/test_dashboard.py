@@ -249,8 +249,8 @@ def test_a_statistic_that_one_run_has_is_offered_like_rms(filled, visit, truth):
     expected = [rms(truth[step].sources[0]).max().item() - 1 for step in STEPS]
     page = visit("dilution", run=["gpt2", NAME], stat="max")
     page.get_by_role("radio", name="Statistic").click()
-    expect(chart(page, "statistic")).to_contain_text("output_grad_less (max)")
-    assert drawn(page, "statistic", "y", 1)[0] == pytest.approx(expected[-1], rel=1e-5)
+    expect(chart(page, "statistic-by-depth")).to_contain_text("output_grad_less (max)")
+    assert drawn(page, "statistic-by-depth", "y", 1)[0] == pytest.approx(expected[-1], rel=1e-5)
     visit("dilution", run=["gpt2", NAME], stat="max", show="steps", quantity="output_less")
     assert drawn(page, "depth-by-step", "z")[0] == pytest.approx(expected, rel=1e-5)
     visit("compare", run=["gpt2", NAME], metric="input_less", curve="output_less")
