@@ -1,4 +1,4 @@
-"""The shape of a model."""
+"""The shape of a model. The command line shows these docstrings as its help."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -23,7 +23,7 @@ RETROFIT = "attnres_retrofit"
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """A PreNorm decoder with RMSNorm, rotary attention and SwiGLU."""
+    """These settings describe a PreNorm decoder with RMSNorm, rotary attention and SwiGLU."""
 
     residual: Residual | str = "block"
     """How a sublayer's input is built from earlier outputs."""
@@ -60,20 +60,28 @@ class ModelConfig:
 
     @property
     def n_sublayers(self) -> int:
+        """Return the number of sublayers: one attention and one MLP for each layer."""
         return 2 * self.n_layers
 
     @property
     def sublayers_per_block(self) -> int:
+        """Return the block size in effect, which is 1 for Full AttnRes."""
         return 1 if self.residual == "full" else self.block_size
 
     @property
     def ablations(self) -> list[str]:
-        """The fields in which this AttnRes departs from the paper's."""
+        """Return the names of the fields in which this AttnRes departs from the paper's."""
         return [name for name in ABLATIONS if getattr(self, name) != getattr(ModelConfig, name)]
 
     def __post_init__(self) -> None:
-        choices = {"residual": RESIDUALS, "depth_gate": get_args(Gate), "query": get_args(QueryKind)}
-        for name, allowed in (choices | dict.fromkeys(("key_norm", "tie_embeddings"), (True, False))).items():
+        choices = {
+            "residual": RESIDUALS,
+            "depth_gate": get_args(Gate),
+            "query": get_args(QueryKind),
+            "key_norm": (True, False),
+            "tie_embeddings": (True, False),
+        }
+        for name, allowed in choices.items():
             if getattr(self, name) not in allowed:
                 raise InputError(f"{name} must be one of {', '.join(map(str, allowed))}; got {getattr(self, name)!r}.")
         for name in ("block_size", "n_layers", "d_model", "n_heads", "vocab_size", "n_streams", "depth_heads"):

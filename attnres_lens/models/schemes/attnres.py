@@ -1,5 +1,6 @@
 """Attention Residuals (Kimi Team, arXiv:2603.15031): a softmax over earlier blocks, per token."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,13 +18,23 @@ from attnres_lens.models.schemes.two_phase import TwoPhase
 def depth_attention(
     blocks: Sequence[Float[Tensor, "*tokens d"]], query: Float[Tensor, " d"], eps: float = 1e-6
 ) -> Float[Tensor, "*tokens d"]:
-    """One reader on its own: `Σ softmax_i(query · RMSNorm(b_i)) b_i`. `DepthAttention` shares work among readers."""
-    logits, values = zip(*(key_logits(it, query[None], eps) for it in blocks), strict=True)
-    return weighted_sum(torch.cat(logits).softmax(dim=0), values)[0]
+    """Return one reader's input, `Σ softmax_i(query · RMSNorm(b_i)) b_i`.
+
+    This suits code that keeps its own list of blocks. `DepthAttention` is faster, since its readers share work.
+
+    Args:
+        blocks: The embedding, each finished block's sum, and the unfinished block's sum if there is one.
+        query: The reader's query, already multiplied by its key norm's gain.
+        eps: It is added to the mean square in the key norm.
+    """
+    scored = [key_logits(block, query[None], eps) for block in blocks]
+    logits, values = zip(*scored, strict=True)
+    mix, _ = weighted_sum(torch.cat(logits).softmax(dim=0), values)
+    return mix
 
 
-class Query(nn.Module):
-    """One reader's parameters. Its weights pass through `hook_alpha` as [..., block]."""
+class DepthQuery(nn.Module):
+    """This module holds one reader's parameters. Its weights pass through `hook_alpha` as [..., block]."""
 
     def __init__(self, d_model: int) -> None:
         super().__init__()
@@ -32,17 +43,25 @@ class Query(nn.Module):
         self.hook_alpha: nn.Module = nn.Identity()
 
     def forward(self, logits: Float[Tensor, "block *tokens"]) -> Float[Tensor, "block *tokens"]:
-        return self.hook_alpha(logits.softmax(dim=0).movedim(0, -1)).movedim(-1, 0)
+        """Turn the blocks' `logits` into weights, which a hook may see and change."""
+        alpha = logits.softmax(dim=0).movedim(0, -1)
+        return self.hook_alpha(alpha).movedim(-1, 0)
 
 
 class DepthAttention(Scheme):
-    """Block AttnRes for a model of `n_sublayers`; Full AttnRes is `block_size=1`. See `Scheme` for the loop.
+    """This scheme is Block AttnRes, or with a block size of 1, Full AttnRes. `Scheme` shows the loop that uses it.
 
     Only keys are normalised, and there is no 1/√d. Queries do not depend on the input, so a finished block is scored
     against all later queries at once. Each reader must therefore be read once, in order.
 
     The state is the effective queries, the finished blocks' logits as [reader still to come, block, ...], the
     finished blocks, and the unfinished block's sum if there is one.
+
+    Args:
+        d_model: The width of the stream.
+        n_sublayers: How many sublayers the model has. There is one more reader, for the final norm.
+        block_size: How many sublayers' outputs are summed into one block.
+        eps: It is added to the mean square in the key norm.
     """
 
     softmax = True
@@ -50,52 +69,74 @@ class DepthAttention(Scheme):
 
     def __init__(self, d_model: int, n_sublayers: int, block_size: int = 1, eps: float = 1e-6) -> None:
         super().__init__()
-        for name, value in {"d_model": d_model, "n_sublayers": n_sublayers, "block_size": block_size}.items():
-            require_count(name, value)
-        self.block_size, self.eps = block_size, eps
-        self.readers = nn.ModuleList(Query(d_model) for _ in range(n_sublayers + 1))
+        require_count("d_model", d_model)
+        require_count("n_sublayers", n_sublayers)
+        require_count("block_size", block_size)
+        self.block_size = block_size
+        self.eps = eps
+        self.readers = nn.ModuleList(DepthQuery(d_model) for _ in range(n_sublayers + 1))
 
     def queries(self) -> Float[Tensor, "reader d"]:
-        """The effective queries: each times its key norm's gain."""
-        query, gain = (torch.stack([getattr(it, name) for it in self.readers]) for name in ("query", "key_gain"))
-        return at_least_float32(query) * gain
+        """Return the effective queries, which are each reader's query times its key norm's gain."""
+        readers: Any = self.readers
+        queries = torch.stack([reader.query for reader in readers])
+        gains = torch.stack([reader.key_gain for reader in readers])
+        return at_least_float32(queries) * gains
 
     def start(self, embedding: Tensor) -> State:
+        """Return the first state, in which the `embedding` is the only block and is scored for every reader."""
         queries = self.queries()
         logits, embedding = key_logits(embedding, queries, self.eps)
         return [queries, logits[:, None], embedding]
 
     def read(self, state: State, index: int) -> tuple[Tensor, State]:
-        queries, scores, *blocks = state
-        if not len(scores) or index != len(queries) - len(scores):
+        """Return the input of reader `index`, and the state to go on with.
+
+        Args:
+            state: What the last call returned.
+            index: The next reader in turn. Any other raises an `InputError`.
+        """
+        queries, waiting_logits, *blocks = state
+        next_reader = len(queries) - len(waiting_logits)
+        if index != next_reader or next_reader == len(queries):
             raise InputError(
                 f"Readers 0 to {len(queries) - 1} are read once each, in order, and each from the state that the last "
-                f"call returned. This state is at reader {len(queries) - len(scores)}; got {index}."
+                f"call returned. This state is at reader {next_reader}; got {index}."
             )
-        own, later = scores.split([1, len(scores) - 1])
-        logits = own.squeeze(0)
-        if len(blocks) > len(logits):
-            unfinished, blocks[-1] = key_logits(blocks[-1], queries[index : index + 1], self.eps)
-            logits = torch.cat([logits, unfinished])
-        h, blocks = weighted_sum(self.readers[index](logits), blocks)
-        return h, [queries, later, *blocks]
+        own_logits, later_logits = waiting_logits.split([1, len(waiting_logits) - 1])
+        logits = own_logits.squeeze(0)
+        if len(blocks) > len(logits):  # the unfinished block changes at every sublayer, so it is scored only now
+            unfinished_logit, blocks[-1] = key_logits(blocks[-1], queries[index : index + 1], self.eps)
+            logits = torch.cat([logits, unfinished_logit])
+        mix, blocks = weighted_sum(self.readers[index](logits), blocks)
+        return mix, [queries, later_logits, *blocks]
 
     def write(self, state: State, output: Tensor, index: int) -> State:
-        queries, scores, *blocks = state
-        if len(blocks) != 1 + -(-index // self.block_size):
+        """Add a sublayer's output to its block, and return the new state. A block that is now finished is scored.
+
+        Args:
+            state: What the last call returned.
+            output: What the sublayer produced.
+            index: The next sublayer in turn.
+        """
+        queries, waiting_logits, *blocks = state
+        if len(blocks) != 1 + math.ceil(index / self.block_size):
             raise InputError(f"Each sublayer is written once, in order; this state does not fit sublayer {index}.")
+        begins_block = index % self.block_size == 0
         # Under autocast, sums stay in the embedding's precision, as a standard stream does.
-        total = output.to(blocks[0].dtype) if index % self.block_size == 0 else blocks.pop() + output
+        block = output.to(blocks[0].dtype) if begins_block else blocks.pop() + output
         if (index + 1) % self.block_size == 0:
-            logits, total = key_logits(total, queries[len(queries) - len(scores) :], self.eps)
-            scores = torch.cat([scores, logits[:, None]], dim=1)
-        return [queries, scores, *blocks, total]
+            next_reader = len(queries) - len(waiting_logits)
+            logits, block = key_logits(block, queries[next_reader:], self.eps)
+            waiting_logits = torch.cat([waiting_logits, logits[:, None]], dim=1)
+        return [queries, waiting_logits, *blocks, block]
 
     def reported(self, index: int, path: str) -> dict[str, Any]:
+        """Say where the weights and the query of reader `index` are, given this module's `path` in the model."""
         reader = f"{path}.readers.{index}"
         return {"weights": f"{reader}.hook_alpha", "query": (f"{reader}.query", f"{reader}.key_gain")}
 
     def for_inference(self) -> Scheme:
-        """Two-phase inference never forms alpha, so a hook on it keeps the one-phase path."""
-        hooked = any(it._forward_hooks or it._forward_pre_hooks for it in self.readers.modules())
-        return self if hooked else TwoPhase(self.queries().detach(), self.block_size, self.eps)
+        """Return the faster two-phase form. That never forms alpha, so while alpha is hooked, return this scheme."""
+        is_hooked = any(module._forward_hooks or module._forward_pre_hooks for module in self.readers.modules())
+        return self if is_hooked else TwoPhase(self.queries().detach(), self.block_size, self.eps)

@@ -9,14 +9,20 @@ from attnres_lens.models.schemes.products import weighted_sum
 
 
 class DenseFormer(Scheme):
-    """One learned scalar per reader and source, unnormalised. They start at 1, as the standard residual."""
+    """Each reader has one learned scalar for each source, and they are not normalised.
+
+    They start at 1, which is the standard residual. The state is the list of sources.
+    """
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.weights = nn.ParameterList(torch.ones(index + 1) for index in range(config.n_sublayers + 1))
 
     def read(self, state: State, index: int) -> tuple[Tensor, State]:
-        return weighted_sum(self.weights[index].view(-1, *[1] * (state[0].ndim - 1)), state)
+        """Return the sum of the sources in `state`, under the weights of reader `index`."""
+        token_axes = [1] * (state[0].ndim - 1)
+        return weighted_sum(self.weights[index].view(-1, *token_axes), state)
 
     def write(self, state: State, output: Tensor, index: int) -> State:
+        """Add `output` to the list of sources."""
         return [*state, output]

@@ -12,7 +12,7 @@ from attnres_lens.models.schemes.products import key_logits
 
 
 class Highway(Scheme):
-    """`h ← (1 − g) h + g v`, with `g = sigmoid(gate · RMSNorm(h) + bias)`.
+    """The stream is updated as `h ← (1 − g) h + g v`, with `g = sigmoid(gate · RMSNorm(h) + bias)`.
 
     At the start, the n-th source's gate is 1/n. So h is the mean of the sources, which a PreNorm cannot tell from
     their sum.
@@ -25,9 +25,12 @@ class Highway(Scheme):
         self.biases = nn.ParameterList(torch.full((1,), -math.log(index + 1)) for index in range(config.n_sublayers))
 
     def read(self, state: State, index: int) -> tuple[Tensor, State]:
+        """Return the stream, whichever reader asks."""
         return state[0], state
 
     def write(self, state: State, output: Tensor, index: int) -> State:
-        logit, h = key_logits(state[0], self.gates[index][None], self.eps)
-        gate = (logit[0] + self.biases[index]).sigmoid()[..., None]
-        return [at_least_float32(h).lerp(output.to(gate.dtype), gate).to(h.dtype)]
+        """Move the stream towards `output` by the gate of sublayer `index`."""
+        logits, stream = key_logits(state[0], self.gates[index][None], self.eps)
+        gate = (logits[0] + self.biases[index]).sigmoid()[..., None]
+        updated = at_least_float32(stream).lerp(output.to(gate.dtype), gate)
+        return [updated.to(stream.dtype)]

@@ -13,47 +13,62 @@ INITIAL_SCALE = 0.01
 INITIAL_LOGIT = 3.0  # how strongly mHC at first prefers one stream, and leaves the streams apart
 
 
-class Connection(nn.Module):
-    """One sublayer's read vector a, write vector β and transition A: `scale · projection(RMSNorm(streams)) + bias`.
+class HyperConnection(nn.Module):
+    """This module gives one sublayer its read vector a, its write vector β and its transition A.
 
-    Under mHC, a is the sigmoid of that, β twice the sigmoid, and A its exponential made doubly stochastic.
+    Each is `scale · projection(RMSNorm(streams)) + bias`. Under mHC, a is the sigmoid of that, β is twice the sigmoid,
+    and A is its exponential made doubly stochastic.
     """
 
     def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
-        count = config.n_streams
-        self.constrained, self.eps = config.residual == "mhc", config.norm_eps
-        identity = torch.eye(count)
+        n_streams = config.n_streams
+        self.constrained = config.residual == "mhc"
+        self.eps = config.norm_eps
+        identity = torch.eye(n_streams)
         # Sublayers take turns at the streams, which would otherwise stay equal for ever.
-        biases = [identity[index % count], torch.ones(count), identity.flatten()]
+        read_bias = identity[index % n_streams]
+        write_bias = torch.ones(n_streams)
+        transition_bias = identity.flatten()
         if self.constrained:
-            biases = [INITIAL_LOGIT * (2 * biases[0] - 1), torch.zeros(count), INITIAL_LOGIT * biases[2]]
-        self.sizes = [count, count, count * count]
-        self.projection = nn.Parameter(torch.zeros(sum(self.sizes), count * config.d_model))
+            read_bias = INITIAL_LOGIT * (2 * read_bias - 1)
+            write_bias = torch.zeros(n_streams)
+            transition_bias = INITIAL_LOGIT * transition_bias
+        self.sizes = [n_streams, n_streams, n_streams * n_streams]
+        self.projection = nn.Parameter(torch.zeros(sum(self.sizes), n_streams * config.d_model))
         self.scale = nn.Parameter(torch.full((3,), INITIAL_SCALE))
-        self.bias = nn.Parameter(torch.cat(biases))
+        self.bias = nn.Parameter(torch.cat([read_bias, write_bias, transition_bias]))
 
     def forward(
         self, streams: list[Float[Tensor, "*tokens d"]]
     ) -> tuple[Float[Tensor, "m *tokens"], Float[Tensor, "m *tokens"], Float[Tensor, "m m *tokens"]]:
-        dynamic, _ = key_logits(torch.cat(streams, dim=-1), self.projection, self.eps)
-        biases = self.bias.view(-1, *[1] * (dynamic.ndim - 1)).split(self.sizes)
+        """Return a, β and A for each token of the m `streams`."""
+        projected, _ = key_logits(torch.cat(streams, dim=-1), self.projection, self.eps)
+        token_axes = [1] * (projected.ndim - 1)
+        biases = self.bias.view(-1, *token_axes).split(self.sizes)
+        parts = projected.split(self.sizes)
         read, write, transition = (
-            scale * part + bias for scale, part, bias in zip(self.scale, dynamic.split(self.sizes), biases, strict=True)
+            scale * part + bias for scale, part, bias in zip(self.scale, parts, biases, strict=True)
         )
         transition = transition.unflatten(0, (len(streams), len(streams)))
         if not self.constrained:
             return read, write, transition
-        # The first round in logarithms, so that no row or column can underflow to all zeros.
-        transition = transition.log_softmax(dim=0).softmax(dim=1)
-        for _ in range(SINKHORN_ROUNDS - 1):
-            transition = transition / transition.sum(dim=0, keepdim=True)
-            transition = transition / transition.sum(dim=1, keepdim=True)
+        transition = _doubly_stochastic(transition)
         return read.sigmoid(), 2 * write.sigmoid(), transition
 
 
+def _doubly_stochastic(logits: Float[Tensor, "m m *tokens"]) -> Float[Tensor, "m m *tokens"]:
+    """Normalise the columns and the rows of `exp(logits)` in turn, which is Sinkhorn's method."""
+    # The first round is in logarithms, so that no row or column can underflow to all zeros.
+    matrix = logits.log_softmax(dim=0).softmax(dim=1)
+    for _ in range(SINKHORN_ROUNDS - 1):
+        matrix = matrix / matrix.sum(dim=0, keepdim=True)
+        matrix = matrix / matrix.sum(dim=1, keepdim=True)
+    return matrix
+
+
 class HyperConnections(Scheme):
-    """m streams X, each starting as the embedding: `h = aᵀ X`, then `X ← A X + β v`. The final reader sums them.
+    """This scheme keeps m streams X. A sublayer reads `h = aᵀ X`, and its output v makes `X ← A X + β v`.
 
     The state is the streams and, between a read and its write, β and A.
     """
@@ -61,22 +76,26 @@ class HyperConnections(Scheme):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.n_streams = config.n_streams
-        self.connections = nn.ModuleList(Connection(config, index) for index in range(config.n_sublayers))
+        self.connections = nn.ModuleList(HyperConnection(config, index) for index in range(config.n_sublayers))
 
     def start(self, embedding: Tensor) -> State:
+        """Start every stream as the `embedding`."""
         return [embedding] * self.n_streams
 
     def read(self, state: State, index: int) -> tuple[Tensor, State]:
+        """Return the mix of the streams for sublayer `index`. The final reader gets their plain sum."""
         if index == len(self.connections):
             return sum(state[1:], state[0]), state
         read, write, transition = self.connections[index](state)
-        h, streams = weighted_sum(read, state)
-        return h, [*streams, write, transition]
+        mix, streams = weighted_sum(read, state)
+        return mix, [*streams, write, transition]
 
     def write(self, state: State, output: Tensor, index: int) -> State:
+        """Mix the streams with each other, and add a share of `output` to each."""
         *streams, write, transition = state
-        values, mixed = [*streams, output], []
-        for row in torch.cat([transition, write[:, None]], dim=1):
-            stream, values = weighted_sum(row, values)
-            mixed.append(stream)
-        return mixed
+        values = [*streams, output]
+        new_streams = []
+        for weights in torch.cat([transition, write[:, None]], dim=1):
+            stream, values = weighted_sum(weights, values)
+            new_streams.append(stream)
+        return new_streams

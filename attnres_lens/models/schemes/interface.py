@@ -1,4 +1,4 @@
-"""What a residual scheme is."""
+"""The base class of all residual schemes."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -11,7 +11,10 @@ State = list[Tensor]
 
 
 class Scheme(nn.Module, ABC):
-    """One module for the whole model, which holds all mixing parameters and keeps nothing between calls:
+    """A scheme builds each sublayer's input from the earlier outputs.
+
+    It is one module for the whole model, which holds all mixing parameters and keeps nothing between calls. A model
+    uses it like this:
 
         state = scheme.start(embedding)
         for index, sublayer in enumerate(sublayers):
@@ -23,25 +26,42 @@ class Scheme(nn.Module, ABC):
     """
 
     block_size: int | None = None
-    """Sublayers per block, in a scheme that has blocks."""
+    """This is the number of sublayers per block, in a scheme that has blocks."""
     softmax: bool = False
-    """Whether it weighs those blocks by a softmax, so that its records have an alpha."""
+    """This says whether it weighs those blocks by a softmax, so that its records have an alpha."""
 
     def start(self, embedding: Float[Tensor, "*tokens d"]) -> State:
+        """Return the state before the first sublayer. By default it is the `embedding` alone."""
         return [embedding]
 
     @abstractmethod
     def read(self, state: State, index: int) -> tuple[Float[Tensor, "*tokens d"], State]:
-        """The input of sublayer `index`, before its PreNorm. The index after the last sublayer is the final reader."""
+        """Return a reader's input, before its norm, and the state to go on with.
+
+        Args:
+            state: What the last call returned.
+            index: The sublayer that reads. The index after the last sublayer is the final reader.
+        """
 
     @abstractmethod
     def write(self, state: State, output: Float[Tensor, "*tokens d"], index: int) -> State:
-        """Take in what sublayer `index` produced."""
+        """Take in a sublayer's output, and return the new state.
+
+        Args:
+            state: What `read` returned for this sublayer.
+            output: What the sublayer produced.
+            index: The sublayer.
+        """
 
     def reported(self, index: int, path: str) -> dict[str, Any]:
-        """Fields of `al.Reader` for this reader, given the scheme's path in the model. With none, M is solved."""
+        """Return fields of `al.Reader` that say where a reader's weights are. With none, the weights are solved for.
+
+        Args:
+            index: The reader.
+            path: The scheme's own module path in the model.
+        """
         return {}
 
     def for_inference(self) -> "Scheme":
-        """The same function, for use without gradients while the parameters stay as they are."""
+        """Return a scheme that computes the same, for use without gradients while the parameters stay as they are."""
         return self

@@ -18,11 +18,12 @@ from torch.nn import functional as F
 
 from attnres_lens.hooks.core.tensors import at_least_float32
 
-#: Marks a value that comes straight from a weighted sum, and the gradient that goes straight back to that one.
-OURS = "_between_weighted_sums"
+#: This attribute marks a value that comes straight from a weighted sum, and the gradient that goes straight back to it.
+BETWEEN_SUMS = "_between_weighted_sums"
 
 
 def no_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    """Return a context in which autocast is off on the device of the tensor `like`."""
     device = like.device.type
     is_on = device != "meta" and torch.is_autocast_enabled(device)
     return torch.autocast(device, enabled=False) if is_on else nullcontext()
@@ -31,95 +32,122 @@ def no_autocast(like: Tensor) -> AbstractContextManager[Any]:
 def key_logits(
     value: Float[Tensor, "*tokens d"], queries: Float[Tensor, "reader d"], eps: float
 ) -> tuple[Float[Tensor, "reader *tokens"], Tensor]:
-    """`query · RMSNorm(value)` for all queries in one matrix product, and the value again."""
+    """Return `query · RMSNorm(value)` for all queries, from one matrix product, and the value to use from now on.
+
+    Args:
+        value: A block.
+        queries: One row for each reader.
+        eps: It is added to the mean square in the norm.
+    """
     if torch.compiler.is_compiling():
-        return _logits(value, queries, eps)[0], value
-    logits, _, again = _Logits.apply(value, queries, eps)
-    return logits, again
+        logits, _ = _logits_and_scale(value, queries, eps)
+        return logits, value
+    logits, _, same_value = _KeyLogits.apply(value, queries, eps)
+    return logits, same_value
 
 
 def weighted_sum(
     weights: Float[Tensor, "value *#tokens"], values: Sequence[Float[Tensor, "*tokens d"]]
 ) -> tuple[Float[Tensor, "*tokens d"], list[Tensor]]:
-    """`Σ weights_i values_i`, and the values again."""
-    if weights.shape[1:] != values[0].shape[:-1] or weights.element_size() < 4:
-        weights = at_least_float32(weights).expand(len(values), *values[0].shape[:-1])
+    """Return `Σ weights_i values_i`, and the values to use from now on.
+
+    Args:
+        weights: One weight for each value and token. An axis of length 1 stands for all tokens.
+        values: The tensors to sum.
+    """
+    token_shape = values[0].shape[:-1]
+    if weights.shape[1:] != token_shape or weights.element_size() < 4:
+        weights = at_least_float32(weights).expand(len(values), *token_shape)
     if torch.compiler.is_compiling():
-        return _sum(weights, values), list(values)
-    total, *again = _Sum.apply(weights, *values)
-    for value in again:
-        setattr(value, OURS, True)
-    return total, again
+        return _plain_sum(weights, values), list(values)
+    total, *same_values = _WeightedSum.apply(weights, *values)
+    for value in same_values:
+        setattr(value, BETWEEN_SUMS, True)
+    return total, same_values
 
 
-def _logits(value: Tensor, queries: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """With the key norm, which is one scalar per token."""
+def _logits_and_scale(value: Tensor, queries: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Return the logits and the key norm's scale, 1 / RMS, which is one number for each token."""
     value = at_least_float32(value)
-    scale = (torch.linalg.vector_norm(value, dim=-1).square() / value.shape[-1] + eps).rsqrt()
+    mean_square = torch.linalg.vector_norm(value, dim=-1).square() / value.shape[-1]
+    scale = (mean_square + eps).rsqrt()
     with no_autocast(value):
-        return F.linear(value, queries.to(value.dtype)).movedim(-1, 0) * scale, scale
+        dots = F.linear(value, queries.to(value.dtype)).movedim(-1, 0)
+        return dots * scale, scale
 
 
-class _Logits(torch.autograd.Function):
-    """The scale is an output only so that the gradient can be differentiated again."""
+class _KeyLogits(torch.autograd.Function):
+    """This is `key_logits` with its gradient. The scale is an output only so that there is a second derivative."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, queries: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-        logits, scale = _logits(value, queries, eps)
+        logits, scale = _logits_and_scale(value, queries, eps)
         logits = logits.contiguous()
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(value, queries, logits, scale)
         return logits, scale, value
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, of_scale: Tensor | None, later: Tensor | None) -> tuple:
+    def backward(ctx: Any, grad_logits: Tensor | None, grad_scale: Tensor | None, later_grad: Tensor | None) -> tuple:
         value, queries, logits, scale = ctx.saved_tensors
-        grad = torch.zeros_like(logits) if grad is None else grad
-        of_log_scale = (grad * logits).sum(dim=0)
-        if of_scale is not None:
-            of_log_scale = of_log_scale + of_scale * scale
-        along = (of_log_scale * scale.square() / -value.shape[-1])[..., None]
-        tokens, of_dots = at_least_float32(value).reshape(-1, value.shape[-1]), (grad * scale).reshape(len(grad), -1)
+        width = value.shape[-1]
+        if grad_logits is None:
+            grad_logits = torch.zeros_like(logits)
+        # Through the scale, the gradient points along the value: d ln(scale) / d value = −scale² value / width.
+        grad_log_scale = (grad_logits * logits).sum(dim=0)
+        if grad_scale is not None:
+            grad_log_scale = grad_log_scale + grad_scale * scale
+        along_value = (grad_log_scale * scale.square() / -width)[..., None]
+        # Through the dot products, it points along the queries.
+        rows = at_least_float32(value).reshape(-1, width)
+        grad_dots = (grad_logits * scale).reshape(len(grad_logits), -1)
         with no_autocast(value):
-            of_value = _added(later, along, value).reshape(tokens.shape)
-            return of_value.addmm_(of_dots.T, queries.to(tokens.dtype)).view(value.shape), of_dots @ tokens, None
+            grad_rows = _add_product(later_grad, along_value, value).reshape(rows.shape)
+            grad_rows.addmm_(grad_dots.T, queries.to(rows.dtype))
+            return grad_rows.view(value.shape), grad_dots @ rows, None
 
 
-def _added(so_far: Tensor | None, weight: Tensor, term: Tensor) -> Tensor:
-    """In place only on what the next weighted sum made for this one. Any other gradient may be shared."""
-    if so_far is None:
+def _add_product(grad: Tensor | None, weight: Tensor, term: Tensor) -> Tensor:
+    """Return `grad + weight * term`.
+
+    This works in place only on a gradient that the next weighted sum made for this one. Any other may be shared.
+    """
+    if grad is None:
         return weight * term
-    is_free = getattr(so_far, OURS, False) and so_far.dtype == weight.dtype and not torch.is_grad_enabled()
-    return so_far.addcmul_(weight, term) if is_free else so_far.addcmul(weight, term)
+    may_overwrite = getattr(grad, BETWEEN_SUMS, False) and grad.dtype == weight.dtype and not torch.is_grad_enabled()
+    return grad.addcmul_(weight, term) if may_overwrite else grad.addcmul(weight, term)
 
 
-def _sum(weights: Tensor, values: Sequence[Tensor]) -> Tensor:
-    first, *others = weights[..., None].unbind()
-    total = first * values[0]
-    for weight, value in zip(others, values[1:], strict=True):
+def _plain_sum(weights: Tensor, values: Sequence[Tensor]) -> Tensor:
+    first_weight, *other_weights = weights[..., None].unbind()
+    total = first_weight * values[0]
+    for weight, value in zip(other_weights, values[1:], strict=True):
         total.addcmul_(weight, value)
     return total.to(values[0].dtype)
 
 
-class _Sum(torch.autograd.Function):
+class _WeightedSum(torch.autograd.Function):
+    """This is `weighted_sum` with its gradient."""
+
     @staticmethod
     def forward(ctx: Any, weights: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(weights, *values)
-        ctx.direct = [hasattr(it, OURS) for it in values]
-        return _sum(weights, values), *values
+        ctx.is_from_a_sum = [hasattr(value, BETWEEN_SUMS) for value in values]
+        return _plain_sum(weights, values), *values
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *later: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad is None:
-            return None, *later
+    def backward(ctx: Any, grad_total: Tensor | None, *later_grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad_total is None:
+            return None, *later_grads
         weights, *values = ctx.saved_tensors
-        grad = at_least_float32(grad)
-        scratch = None if torch.is_grad_enabled() else torch.empty_like(grad)  # reused, it stays in the cache
-        of_weights, of_values = [], []
-        for weight, value, so_far in zip(weights[..., None].unbind(), values, later, strict=True):
-            of_weights.append(torch.mul(grad, value, out=scratch).sum(dim=-1))
-            of_values.append(_added(so_far, weight, grad).to(value.dtype))
-        for of_value, is_direct in zip(of_values, ctx.direct, strict=True):
-            setattr(of_value, OURS, is_direct)
-        return torch.stack(of_weights), *of_values
+        grad_total = at_least_float32(grad_total)
+        # One buffer serves every product, so that it stays in the processor's cache.
+        scratch = None if torch.is_grad_enabled() else torch.empty_like(grad_total)
+        grad_weights, grad_values = [], []
+        for weight, value, later_grad in zip(weights[..., None].unbind(), values, later_grads, strict=True):
+            grad_weights.append(torch.mul(grad_total, value, out=scratch).sum(dim=-1))
+            grad_values.append(_add_product(later_grad, weight, grad_total).to(value.dtype))
+        for grad_value, is_from_a_sum in zip(grad_values, ctx.is_from_a_sum, strict=True):
+            setattr(grad_value, BETWEEN_SUMS, is_from_a_sum)
+        return torch.stack(grad_weights), *grad_values

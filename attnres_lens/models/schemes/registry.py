@@ -1,4 +1,4 @@
-"""Each scheme by the name that a configuration gives it."""
+"""The table of schemes, by the names that a configuration gives them."""
 
 from collections.abc import Callable
 
@@ -10,9 +10,9 @@ from attnres_lens.models.schemes.denseformer import DenseFormer
 from attnres_lens.models.schemes.highway import Highway
 from attnres_lens.models.schemes.hyper import HyperConnections
 from attnres_lens.models.schemes.interface import Scheme
-from attnres_lens.models.schemes.standard import Sum
+from attnres_lens.models.schemes.standard import RunningSum
 
-Maker = Callable[[ModelConfig], Scheme]
+SchemeFactory = Callable[[ModelConfig], Scheme]
 
 
 def _attnres(config: ModelConfig) -> Scheme:
@@ -21,8 +21,8 @@ def _attnres(config: ModelConfig) -> Scheme:
     return DepthAttention(config.d_model, config.n_sublayers, config.sublayers_per_block, config.norm_eps)
 
 
-_BUILT_IN: dict[str, Maker] = {
-    "standard": lambda _: Sum(),
+_BUILT_IN: dict[str, SchemeFactory] = {
+    "standard": lambda _: RunningSum(),
     "full": _attnres,
     "block": _attnres,
     "denseformer": DenseFormer,
@@ -33,8 +33,18 @@ _BUILT_IN: dict[str, Maker] = {
 SCHEMES = dict(_BUILT_IN)
 
 
-def register_scheme(name: str, make: Maker) -> None:
-    """Let `ModelConfig(residual=name)` use `make(config)`. A checkpoint of it loads once it is registered again."""
+def register_scheme(name: str, make: SchemeFactory) -> None:
+    """Add a scheme of your own, so that `ModelConfig(residual=name)` uses it.
+
+    A checkpoint of such a model loads only after the scheme has been registered again.
+
+    Args:
+        name: The scheme's name. It cannot be that of a built-in scheme.
+        make: It takes the `ModelConfig` and returns a `Scheme`.
+
+    Example:
+        register_scheme("halving", lambda config: Halving())
+    """
     if name in _BUILT_IN:
         raise InputError(f"{name!r} is a built-in scheme. Give yours another name.")
     SCHEMES[name] = make
