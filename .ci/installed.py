@@ -15,14 +15,14 @@ SECONDS = 300  # nothing in the new environment is compiled yet, so its first im
 
 @contextmanager
 def served(page: Page, *arguments: str) -> Iterator[None]:
+    """Run the command with `arguments` in an empty folder, and keep its dashboard open in `page` for the block."""
+    command = [sys.argv[1], *arguments, "--no-browser"]
     with (
         tempfile.TemporaryDirectory() as folder,
-        subprocess.Popen(
-            [sys.argv[1], *arguments, "--no-browser"], cwd=folder, stdout=subprocess.PIPE, text=True
-        ) as it,
+        subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as server,
     ):
         try:
-            (url,) = re.findall(r"http://\S+", it.stdout.readline())  # type: ignore[union-attr]
+            (url,) = re.findall(r"http://\S+", server.stdout.readline())  # type: ignore[union-attr]
             for _ in range(SECONDS):
                 try:
                     page.goto(url)
@@ -32,7 +32,7 @@ def served(page: Page, *arguments: str) -> Iterator[None]:
             yield
             expect(page.get_by_test_id("stException")).to_have_count(0)
         finally:
-            it.terminate()
+            server.terminate()
 
 
 with sync_playwright() as playwright:
@@ -40,7 +40,8 @@ with sync_playwright() as playwright:
     browser = playwright.chromium.launch(
         executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
     )
-    for command, run in {("dashboard",): "gpt2|standard", ("demo", "--steps=4"): "demo-full"}.items():
+    for command, run_name in {("dashboard",): "gpt2|standard", ("demo", "--steps=4"): "demo-full"}.items():
         with browser.new_page() as page, served(page, *command):
-            expect(page.locator(".js-plotly-plot", has_text=re.compile(run)).first).to_be_visible()
+            figures = page.locator(".js-plotly-plot", has_text=re.compile(run_name))
+            expect(figures.first).to_be_visible()
         print(f"attnres-lens {command[0]} draws its runs.")

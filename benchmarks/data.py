@@ -23,12 +23,15 @@ MB = 10**6
 
 @dataclass(frozen=True)
 class Options:
+    """These options set the sizes of the token files, and how long and how often each is trained on."""
+
     megabytes: tuple[int, ...] = (10, 1000)
     steps: int = 300
     rounds: int = 3
 
 
 def write_tokens(path: Path, megabytes: int) -> None:
+    """Write a file of random uint16 ids, a megabyte at a time."""
     generator = np.random.default_rng(0)
     with path.open("wb") as file:
         for _ in range(megabytes):
@@ -36,7 +39,7 @@ def write_tokens(path: Path, megabytes: int) -> None:
 
 
 def peaks(tokens: Path, out: Path, steps: int) -> tuple[float, float, float]:
-    """Anonymous memory, private memory, and the private pages of the token file alone, in MB."""
+    """Train on a file, and return the peaks in MB of anonymous memory, private memory and the file's own pages."""
     options = [
         "--token-dtype=uint16",
         "--n-layers=1",
@@ -53,8 +56,9 @@ def peaks(tokens: Path, out: Path, steps: int) -> tuple[float, float, float]:
                 maps = process.memory_maps()
             except psutil.Error:
                 continue
-            private = {it.path: it.private_clean + it.private_dirty for it in maps}
-            samples.append((sum(it.anonymous for it in maps), sum(private.values()), private.get(str(tokens), 0)))
+            private = {region.path: region.private_clean + region.private_dirty for region in maps}
+            anonymous = sum(region.anonymous for region in maps)
+            samples.append((anonymous, sum(private.values()), private.get(str(tokens), 0)))
             time.sleep(0.05)
     if process.returncode:
         sys.exit(f"Training on {tokens} failed.")
@@ -62,7 +66,13 @@ def peaks(tokens: Path, out: Path, steps: int) -> tuple[float, float, float]:
     return anonymous, unique, mapped
 
 
+def median_and_range(values: tuple[float, ...]) -> str:
+    """Format one cell of the table."""
+    return f"{statistics.median(values):.1f} ({min(values):.1f}–{max(values):.1f})"
+
+
 def main(options: Options) -> None:
+    """Train on each file in turn, and print the peaks as a table."""
     print(f"{hardware(torch.device('cpu'))}; {options.steps} steps; median (range) of {options.rounds} runs, in MB\n")
     with tempfile.TemporaryDirectory() as scratch:
         files = {size: Path(scratch).resolve() / f"{size}.bin" for size in options.megabytes}
@@ -74,7 +84,7 @@ def main(options: Options) -> None:
                 found[size].append(peaks(file, file.with_suffix(f".{index}.zarr"), options.steps))
     print("| token file | anonymous | private | private pages of the file |\n|---|---|---|---|")
     for size, rows in found.items():
-        cells = [f"{statistics.median(it):.1f} ({min(it):.1f}–{max(it):.1f})" for it in zip(*rows, strict=True)]
+        cells = [median_and_range(column) for column in zip(*rows, strict=True)]
         print(f"| {size:,} | {' | '.join(cells)} |")
 
 

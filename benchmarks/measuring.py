@@ -15,18 +15,24 @@ from torch.utils._pytree import tree_leaves
 
 
 def hardware(device: torch.device) -> str:
-    name = (
-        torch.cuda.get_device_name(device) if device.type == "cuda" else f"{os.cpu_count()} {platform.machine()} cores"
-    )
+    """Describe `device` and the version of torch, for the first line of a benchmark's output."""
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    else:
+        name = f"{os.cpu_count()} {platform.machine()} cores"
     return f"{name}, torch {torch.__version__}"
 
 
 def interleaved(cases: Mapping[str, Callable[[], Any]], rounds: int, device: torch.device) -> dict[str, list[float]]:
-    """Each case's seconds per round, after one round to warm up. The order rotates, so that drift favours none."""
+    """Time each of `cases` on `device`, and return its seconds in each of `rounds` rounds.
+
+    One more round comes first, to warm up. The order rotates, so that drift favours no case.
+    """
     names = list(cases)
     times: dict[str, list[float]] = {name: [] for name in names}
     for index in range(rounds + 1):
-        for name in names[index % len(names) :] + names[: index % len(names)]:
+        first = index % len(names)
+        for name in names[first:] + names[:first]:
             start = time.perf_counter()
             cases[name]()
             if device.type != "cpu":
@@ -36,13 +42,18 @@ def interleaved(cases: Mapping[str, Callable[[], Any]], rounds: int, device: tor
 
 
 def ratio(times: list[float], baseline: list[float]) -> str:
-    """The median of the rounds' ratios, and their quartiles."""
-    low, middle, high = statistics.quantiles([a / b for a, b in zip(times, baseline, strict=True)], n=4)
+    """Format the median and the quartiles of `times` over `baseline`, taken round by round."""
+    ratios = [seconds / baseline_seconds for seconds, baseline_seconds in zip(times, baseline, strict=True)]
+    low, middle, high = statistics.quantiles(ratios, n=4)
     return f"{middle:.2f}× ({low:.2f}–{high:.2f})"
 
 
+def _storages(tree: Any) -> list[torch.UntypedStorage]:
+    return [leaf.untyped_storage() for leaf in tree_leaves(tree) if torch.is_tensor(leaf)]
+
+
 class PeakBytes(TorchDispatchMode):
-    """The most bytes held at once in tensors that were made under a function whose file path holds `owner`."""
+    """This finds the most bytes held at once in tensors made under a function whose file path holds `owner`."""
 
     def __init__(self, owner: str) -> None:
         super().__init__()
@@ -54,9 +65,9 @@ class PeakBytes(TorchDispatchMode):
         while frame and self.owner not in frame.f_code.co_filename:
             frame = frame.f_back
         if frame:
-            old = {it.untyped_storage().data_ptr() for it in tree_leaves((args, kwargs)) if torch.is_tensor(it)}
-            for storage in (it.untyped_storage() for it in tree_leaves(result) if torch.is_tensor(it)):
-                if storage.data_ptr() not in old:
+            old_addresses = {storage.data_ptr() for storage in _storages((args, kwargs))}
+            for storage in _storages(result):
+                if storage.data_ptr() not in old_addresses:
                     self._count(storage.nbytes())
                     weakref.finalize(storage, self._count, -storage.nbytes())
         return result

@@ -20,11 +20,13 @@ SCHEMES = ("standard", "block", "full")
 
 
 def ours(scheme: str, width: int) -> Transformer:
+    """Build our model with the given scheme and width."""
     shape = {"n_layers": SUBLAYERS // 2, "d_model": width, "n_heads": width // HEAD_WIDTH, "block_size": BLOCK_SIZE}
     return Transformer(ModelConfig(residual=scheme, tie_embeddings=True, **shape))
 
 
 def theirs(scheme: str, width: int) -> nn.Module:
+    """Build the same shape with the `attn-res` package."""
     heads = dict.fromkeys(("n_heads", "n_kv_heads"), width // HEAD_WIDTH)
     mode = AttnResMode("none" if scheme == "standard" else scheme)
     shape = {"d_model": width, "n_layers": SUBLAYERS, "vocab_size": VOCABULARY, "n_blocks": SUBLAYERS // BLOCK_SIZE}
@@ -32,8 +34,8 @@ def theirs(scheme: str, width: int) -> nn.Module:
 
 
 def share_weights(models: list[nn.Module]) -> None:
-    """One copy of the large matrices serves all of a package's models, so that six fit in memory at once."""
-    large = {name: it for name, it in models[0].named_parameters(remove_duplicate=False) if it.ndim == 2}
+    """Give all `models` the first one's large matrices, so that six fit in memory at once."""
+    large = {name: weight for name, weight in models[0].named_parameters(remove_duplicate=False) if weight.ndim == 2}
     for model in models[1:]:
         for name, parameter in large.items():
             module, _, attribute = name.rpartition(".")
@@ -41,30 +43,34 @@ def share_weights(models: list[nn.Module]) -> None:
 
 
 def loss_of(model: nn.Module, ids: Tensor) -> Tensor:
+    """Return the mean next-token loss of `model` on `ids`."""
     return F.cross_entropy(model(ids)[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
 
 
 def saved_bytes(model: nn.Module, ids: Tensor) -> int:
-    """What autograd keeps for the backward pass, without the weights. A storage counts once."""
-    weights = {it.untyped_storage().data_ptr() for it in model.parameters()}
+    """Count the bytes that autograd keeps for the backward pass, without the weights. A storage counts once."""
+    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
     kept: dict[int, Tensor] = {}
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda it: kept.setdefault(it.untyped_storage().data_ptr(), it.detach()), lambda it: it
-    ):
+
+    def keep(tensor: Tensor) -> Tensor:
+        return kept.setdefault(tensor.untyped_storage().data_ptr(), tensor.detach())
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         loss_of(model, ids)
-    total = sum(it.untyped_storage().nbytes() for address, it in kept.items() if address not in weights)
+    total = sum(tensor.untyped_storage().nbytes() for address, tensor in kept.items() if address not in weights)
     kept.clear()
     return total
 
 
 def training(width: int, rounds: int, device: torch.device) -> None:
-    """The step of `attnres-lens train`: forward, backward, clipping and fused AdamW."""
+    """Time the step of `attnres-lens train`: forward, backward, clipping and fused AdamW."""
     ids = torch.randint(VOCABULARY, BATCH, device=device)
     models, optimizers = {}, {}
     for package, make in {"ours": ours, "attn-res": theirs}.items():
-        models |= {(package, it): make(it, width).to(device) for it in SCHEMES}
-        share_weights([models[package, it] for it in SCHEMES])
-        weights = nn.ModuleList(models[package, it] for it in SCHEMES).parameters()
+        own_models = {(package, scheme): make(scheme, width).to(device) for scheme in SCHEMES}
+        share_weights(list(own_models.values()))
+        models |= own_models
+        weights = nn.ModuleList(own_models.values()).parameters()
         optimizers[package] = torch.optim.AdamW(weights, lr=1e-6, fused=True)
 
     def step(package: str, scheme: str) -> None:
@@ -86,10 +92,12 @@ def training(width: int, rounds: int, device: torch.device) -> None:
 
 
 def decoding(width: int, rounds: int, device: torch.device) -> None:
+    """Time the generation of one sequence under each of our schemes."""
     ids = torch.randint(VOCABULARY, (1, PROMPT), device=device)
-    models = {it: ours(it, width).to(device) for it in SCHEMES}
+    models = {scheme: ours(scheme, width).to(device) for scheme in SCHEMES}
     share_weights(list(models.values()))
-    times = interleaved({name: partial(it.generate, ids, NEW_TOKENS) for name, it in models.items()}, rounds, device)
+    cases = {scheme: partial(model.generate, ids, NEW_TOKENS) for scheme, model in models.items()}
+    times = interleaved(cases, rounds, device)
     print(f"\nDecoding at d = {width}: {1e3 * statistics.median(times['standard']) / NEW_TOKENS:.1f} ms a token")
     for scheme in SCHEMES[1:]:
         print(f"  {scheme:28}{ratio(times[scheme], times['standard'])}", flush=True)
@@ -101,6 +109,7 @@ def main(
     device: str = "auto",
     rounds: int = 15,
 ) -> None:
+    """Run each part of the benchmark at each width."""
     where = choose_device(device)
     print(f"{hardware(where)}; {SUBLAYERS} sublayers; median and quartiles of {rounds} interleaved rounds")
     for width in widths:

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+import xarray as xr
 from torch import nn
 
 import attnres_lens as al
@@ -31,30 +32,40 @@ SENTENCES = (
 
 
 def add_ablations(model: nn.Module, inputs: object, run: Path, has_alpha: bool) -> None:
-    kinds = [("source", "mean"), ("edge", "zero"), *([("block", "renormalise"), ("alpha", "zero")] * has_alpha)]
+    """Ablate `model` on `inputs` in each way that suits it, and store the results in `run`."""
+    kinds = [("source", "mean"), ("edge", "zero")]
+    if has_alpha:
+        kinds += [("block", "renormalise"), ("alpha", "zero")]
     for by, how in kinds:
         al.save_ablation(al.ablate(model, inputs, by, how=how, exact=24), run)
 
 
 def add_tokens(model: nn.Module, sequence: torch.Tensor, run: Path) -> None:
-    """Of the probe's first sequence at the last step only, which keeps the package small."""
+    """Store each token's mixing for one `sequence`, at the run's last step only, which keeps the package small."""
     record = al.capture(model, sequence, per_token=True, grads=False)
-    tokens = record[[name for name, it in record.items() if "token" in it.dims]]
+    tokens = record[[name for name, variable in record.items() if "token" in variable.dims]]
     with RunWriter(run, resume=True) as writer:
-        small = tokens.map(lambda it: it.astype("float32") if it.dtype.kind == "f" else it, keep_attrs=True)
-        writer.extend("tokens", writer.last_step, small)
+        writer.extend("tokens", writer.last_step, tokens.map(in_float32, keep_attrs=True))
+
+
+def in_float32(variable: xr.DataArray) -> xr.DataArray:
+    """Return floating-point values in single precision, and any others as they are."""
+    return variable.astype("float32") if variable.dtype.kind == "f" else variable
 
 
 def main() -> None:
+    """Train the study, add tokens and ablations to copies of its runs, capture GPT-2, and pack them all."""
     jobs = jobs_of(read_study(str(STUDY)), Path("runs/example"), slice(None))
-    if train_all(jobs, torch.device("cpu")):
+    failed = train_all(jobs, torch.device("cpu"))
+    if failed:
         raise SystemExit(1)
     with tempfile.TemporaryDirectory() as scratch:
         for job in jobs:
             run = shutil.copytree(job.out, Path(scratch, job.out.name))
             model = al.load_model(checkpoints_of(job.out) / f"checkpoint-{job.train.steps}")
-            held_out = job.corpus.split(job.train.seq_len)[1]
-            add_tokens(model, torch.from_numpy(held_out.spread_windows(PROBE_SEQUENCES, job.train.seq_len))[:1], run)
+            _, held_out = job.corpus.split(job.train.seq_len)
+            probe = torch.from_numpy(held_out.spread_windows(PROBE_SEQUENCES, job.train.seq_len))
+            add_tokens(model, probe[:1], run)
             if job.train.seed == 0:
                 text = torch.from_numpy(held_out.spread_windows(ABLATED_SEQUENCES, job.train.seq_len))
                 add_ablations(model, text, run, model.scheme.softmax)

@@ -20,13 +20,21 @@ BATCH_SIZE, SEQ_LEN = 16, 64
 
 
 def main(steps: int = 50, cache: bool = True, device: str = "auto", out: Path | None = None) -> None:
+    """Train the model, and print its loss.
+
+    Args:
+        steps: Optimizer steps.
+        cache: Keep blocks on their rank between stages, instead of sending them again.
+        device: auto, cpu or cuda.
+        out: A new folder for the trained model's checkpoint.
+    """
     with process_group(choose_device(device)) as own_device:
         torch.manual_seed(0)  # the same weights on every rank
         pipeline = Pipeline(Transformer(CONFIG), stages_per_rank=2, microbatches=4, cache=cache, device=own_device)
         optimizer = torch.optim.AdamW(pipeline.parameters(), lr=3e-3)
         tokens, _ = Corpus.standard_library().split(SEQ_LEN)
-        speaks = dist.get_rank() == 0
-        if speaks:
+        is_first_rank = dist.get_rank() == 0
+        if is_first_rank:
             print(f"Blocks sent at each hand-over: {pipeline.hand_overs}")
 
         for step in range(steps):
@@ -35,12 +43,13 @@ def main(steps: int = 50, cache: bool = True, device: str = "auto", out: Path | 
             pipeline.clip_grad_norm_(1.0)
             optimizer.step()
             optimizer.zero_grad()
-            if speaks and (step % 10 == 0 or step == steps - 1):
+            if is_first_rank and (step % 10 == 0 or step == steps - 1):
                 print(f"step {step}: loss {loss:.4f}")
 
         if out is not None:
-            pipeline.gather(model := Transformer(CONFIG))
-            if speaks:
+            model = Transformer(CONFIG)
+            pipeline.gather(model)
+            if is_first_rank:
                 save_checkpoint(model, out)
 
 

@@ -15,23 +15,30 @@ WIDTH = 1100
 
 
 def as_picture(figure: dict) -> dict[str, str]:
+    """Draw a plotly `figure` as a PNG, and return it as a notebook stores an output."""
     figure["layout"]["paper_bgcolor"] = "white"
     size = {"format": "png", "width": WIDTH, "height": figure["layout"].get("height", 450)}
     browser = {"mathjax": False, "path": shutil.which(os.environ.get("CHROMIUM", "chromium"))}
-    return {"image/png": base64.b64encode(kaleido.calc_fig_sync(figure, opts=size, kopts=browser)).decode()}
+    picture = kaleido.calc_fig_sync(figure, opts=size, kopts=browser)
+    return {"image/png": base64.b64encode(picture).decode()}
+
+
+def is_result(output: nbformat.NotebookNode) -> bool:
+    """Tell a cell's results from progress bars and libraries' notices."""
+    if FIGURE in output.get("data", ()):
+        return True
+    return output.get("name") != "stderr" and output.output_type != "display_data"
 
 
 def refresh(path: Path) -> None:
+    """Run the notebook at `path`, and write it back with its results."""
     notebook = nbformat.read(path, as_version=4)
     NotebookClient(notebook, record_timing=False).execute()
     notebook.metadata.pop("widgets", None)
-    for cell in (it for it in notebook.cells if it.cell_type == "code"):
-        # Progress bars and libraries' notices say nothing of the results.
-        cell.outputs = [
-            it
-            for it in cell.outputs
-            if (it.get("name") != "stderr" and it.output_type != "display_data") or FIGURE in it.get("data", ())
-        ]
+    for cell in notebook.cells:
+        if cell.cell_type != "code":
+            continue
+        cell.outputs = [output for output in cell.outputs if is_result(output)]
         for output in cell.outputs:
             if FIGURE in output.get("data", ()):
                 output.data = as_picture(output.data[FIGURE])
