@@ -22,12 +22,14 @@ MODELS = (
 
 def blocks(language):
     pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    return [it for page in pages for it in re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)]
+    return [
+        block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    ]
 
 
 def commands(program):
     lines = [shlex.split(line, comments=True) for block in blocks("bash") for line in block.splitlines()]
-    return [it[1:] for it in lines if it[:1] == [program]]
+    return [words[1:] for words in lines if words[:1] == [program]]
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +46,7 @@ def a_users_folder(tmp_path, monkeypatch):
 def test_no_other_program_is_named():
     named = {line.split()[0] for block in blocks("bash") for line in block.splitlines() if line.strip()}
     assert named == {"attnres-lens", "make", "torchrun"}
-    assert all(re.search(rf"^{it[0]}:", (ROOT / "Makefile").read_text(), re.MULTILINE) for it in commands("make"))
+    assert all(re.search(rf"^{words[0]}:", (ROOT / "Makefile").read_text(), re.MULTILINE) for words in commands("make"))
 
 
 @pytest.mark.slow
@@ -52,13 +54,20 @@ def test_no_other_program_is_named():
 def test_our_commands(pretrained, monkeypatch, capsys):
     for name in ("openai-community/gpt2", "distilbert/distilgpt2"):
         pretrained(name)
-    read = study.read_study
+    read_study = study.read_study
+
+    def read_three_trials(*arguments):
+        whole = read_study(*arguments)
+        return replace(whole, trials=whole.trials[:3])
+
     monkeypatch.setattr(TrainConfig, "__post_init__", lambda self: vars(self).update(SMALL))
-    monkeypatch.setattr(study, "read_study", lambda *args: replace(it := read(*args), trials=it.trials[:3]))
+    monkeypatch.setattr(study, "read_study", read_three_trials)
     monkeypatch.setattr(sweep, "TIMING_SECONDS", 0)
     monkeypatch.setattr(launch, "wait", lambda server: None)
     # Those that make runs come before those that read them.
-    for command in sorted(commands("attnres-lens"), key=lambda it: (it[0] != "train", it[0] in ("report", "export"))):
+    for command in sorted(
+        commands("attnres-lens"), key=lambda words: (words[0] != "train", words[0] in ("report", "export"))
+    ):
         if "runs/gpt2.zarr" in command:  # the README has made it already
             shutil.rmtree("runs/gpt2.zarr")
         serves = command[0] in ("demo", "dashboard")
@@ -67,8 +76,8 @@ def test_our_commands(pretrained, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", commands("torchrun"), ids=lambda it: it[2])
+@pytest.mark.parametrize("command", commands("torchrun"), ids=lambda words: words[2])
 def test_torchrun_commands(command):
     assert command[:2] == ["--nproc-per-node", "2"]
-    torchrun(*(ROOT / it if it.endswith(".py") else it for it in command[2:]), "--steps=2")
+    torchrun(*(ROOT / word if word.endswith(".py") else word for word in command[2:]), "--steps=2")
     assert any(Path(command[command.index("--out") + 1]).iterdir())

@@ -6,6 +6,7 @@ import logging.handlers
 import weakref
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from oracles import assert_same_record, assert_same_weights, gpt2, ours, tokens
@@ -136,8 +137,9 @@ def test_a_series_is_in_numeric_order_with_one_model_in_memory_and_resumes(check
     loaded = []
 
     def load(name, **options):
-        assert all(it() is None for it in loaded)
-        loaded.append(weakref.ref(model := al.load_model(name, **options)))
+        assert all(reference() is None for reference in loaded)
+        model = al.load_model(name, **options)
+        loaded.append(weakref.ref(model))
         return model
 
     monkeypatch.setattr(series, "load_model", load)
@@ -197,6 +199,23 @@ def test_a_series_goes_on_only_with_the_same_loss(two_checkpoints, tmp_path):
     al.capture_checkpoints(two_checkpoints, tokens(), out, loss=partial(scaled_loss, scale=2))
     expected = [2 * al.load_model(path)(tokens()).square().mean().item() for path in two_checkpoints]
     assert al.open_run(out)["depth"]["loss"].values == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_series_gains_a_statistic_but_never_another_under_the_same_name(two_checkpoints, tmp_path):
+    def norm_of_order(order):
+        return lambda vectors: vectors.norm(p=order, dim=-1)
+
+    statistics = {"own": norm_of_order(1)}
+    out = al.capture_checkpoints(two_checkpoints[0], tokens(), tmp_path / "s.zarr", statistics=statistics)
+    with pytest.raises(al.OccupiedError, match="its statistic 'own' was another"):
+        al.capture_checkpoints(two_checkpoints, tokens(), out, statistics={"own": norm_of_order(3)})
+    al.capture_checkpoints(two_checkpoints, tokens(), out, statistics=statistics | {"cubic": norm_of_order(3)})
+    stored = al.open_run(out)["depth"].to_dataset().sel(source="embed", stat="mean")
+    first, second = (al.load_model(path).embed(tokens()).detach() for path in two_checkpoints)
+    expected = [first.abs().sum(-1).mean(), second.abs().sum(-1).mean()]
+    np.testing.assert_allclose(stored["output_own"], expected, rtol=1e-5)
+    np.testing.assert_allclose(stored["output_cubic"], [np.nan, second.norm(p=3, dim=-1).mean()], rtol=1e-5)
 
 
 @pytest.mark.slow

@@ -51,12 +51,12 @@ def test_the_demo_starts_three_schemes_alike_and_reuses_them(tmp_path, capsys):
     demo = ["demo", "--no-dashboard", "--device=cpu", "--steps=2"]
     assert main(demo) == 0
     runs = al.open_runs("runs")
-    assert [it.attrs["config"]["residual"] for it in runs.values()] == ["block", "full", "standard"]
+    assert [run.attrs["config"]["residual"] for run in runs.values()] == ["block", "full", "standard"]
     # With zero queries the three are one function, so equal losses mean equal weights and an equal batch.
-    assert np.ptp([it["scalars"]["loss"][0] for it in runs.values()]) < 5e-3
+    assert np.ptp([run["scalars"]["loss"][0] for run in runs.values()]) < 5e-3
     assert runs["demo-full"]["tokens"]["token_position"][-1].values.tolist() == list(range(64)) * 4
 
-    roots = {it: it.read_bytes() for it in tmp_path.glob("runs/*.zarr/zarr.json")}
+    roots = {path: path.read_bytes() for path in tmp_path.glob("runs/*.zarr/zarr.json")}
     capsys.readouterr()
     assert main(demo) == 0
     assert capsys.readouterr().out.count("(reused)") == 3
@@ -175,4 +175,4 @@ def test_a_folder_is_its_text_files_in_order_and_its_end_is_held_out(tmp_path):
         (tmp_path / "corpus" / name).write_bytes(content)
     with pytest.warns(al.LensWarning, match=r"c\.png"):
         corpus = Corpus.read(tmp_path / "corpus")
-    assert [it.read().tobytes() for it in corpus.split(3)] == [b"first\nse", b"cond"]
+    assert [part.read().tobytes() for part in corpus.split(3)] == [b"first\nse", b"cond"]

@@ -49,7 +49,7 @@ class Stack(nn.Module):
 def with_gradients(model, output):
     model.zero_grad()
     output.sin().sum().backward()
-    return [output, *(it.grad.clone() for it in model.parameters())]
+    return [output, *(parameter.grad.clone() for parameter in model.parameters())]
 
 
 @pytest.mark.slow
@@ -94,7 +94,7 @@ def test_autocast_rounds_nothing_and_half_precision_does_not_overflow(dtype):
     exact = torch.stack(blocks).double()
     expected = ((F.rms_norm(exact, [64]) @ query.double()).softmax(0)[..., None] * exact).sum(0)
     with torch.autocast("cpu", dtype):
-        actual = depth_attention([it.float() for it in blocks], query)
+        actual = depth_attention([block.float() for block in blocks], query)
         (grad,) = torch.autograd.grad(actual.sum(), query)
     torch.testing.assert_close(actual, expected.float(), rtol=1e-4, atol=1e-3)
     torch.testing.assert_close(grad, torch.autograd.grad(expected.sum(), query)[0], rtol=1e-3, atol=0.1)
@@ -106,7 +106,7 @@ def test_a_gradient_that_a_hook_keeps_is_not_written_to():
     _, sources, _, _ = paper_formula(model, tokens())
     with model.hooks(bwd_hooks=[(lambda name: name.endswith("hook_out"), lambda grad, hook: kept.insert(0, grad))]):
         next_token_loss(model, tokens()).backward()
-    torch.testing.assert_close(kept, [it.grad for it in sources[1:]])
+    torch.testing.assert_close(kept, [source.grad for source in sources[1:]])
 
 
 def test_adding_to_the_state_keeps_the_gradients_right():

@@ -36,11 +36,11 @@ def test_cache_has_every_reader_source_and_alpha():
     readers, sources, _, _ = paper_formula(model, tokens())
     _, cache = model.run_with_cache(tokens())
     places = [*(f"layers.{n}.{kind}" for n in range(3) for kind in ("attn", "mlp")), "final"]
-    assert [cache[f"{it}.hook_alpha"].shape[-1] for it in places] == [1, 2, 2, 2, 2, 3, 3]
+    assert [cache[f"{place}.hook_alpha"].shape[-1] for place in places] == [1, 2, 2, 2, 2, 3, 3]
     for place, (alpha, h, _) in zip(places, readers, strict=True):
         torch.testing.assert_close(cache[f"{place}.hook_alpha"], alpha)
         torch.testing.assert_close(cache[f"{place}.hook_in"], h)
-    for name, source in zip(["hook_embed", *(f"{it}.hook_out" for it in places[:-1])], sources, strict=True):
+    for name, source in zip(["hook_embed", *(f"{place}.hook_out" for place in places[:-1])], sources, strict=True):
         torch.testing.assert_close(cache[name], source)
 
 

@@ -20,8 +20,8 @@ def normed(x):
 
 def sources_and_readers(model):
     _, cache = model.run_with_cache(tokens())
-    names = ["hook_embed", *(f"{it}.hook_out" for it in PLACES[:-1])], [f"{it}.hook_in" for it in PLACES]
-    return [torch.stack([cache[it].flatten(0, 1) for it in group], dim=1) for group in names]
+    names = ["hook_embed", *(f"{place}.hook_out" for place in PLACES[:-1])], [f"{place}.hook_in" for place in PLACES]
+    return [torch.stack([cache[name].flatten(0, 1) for name in group], dim=1) for group in names]
 
 
 def highway_row(scheme, v):
@@ -45,7 +45,7 @@ def hyper_row(model, v):
         return vector
 
     for index in range(len(v)):
-        columns = torch.stack([reach(it) for it in range(index + 1)], dim=1)
+        columns = torch.stack([reach(source) for source in range(index + 1)], dim=1)
         if index == model.config.n_sublayers:
             return ones @ columns
         own = model.scheme.connections[index]
@@ -66,8 +66,8 @@ def attention_row(model, v):
     """[head, source]: each source has its block's weight."""
     config, reader = model.config, model.scheme.readers[len(v) - 1]
     size = 1 if config.residual == "full" else config.block_size
-    owner = [0, *(1 + it // size for it in range(len(v) - 1))]
-    blocks = torch.stack([v[torch.tensor(owner) == it].sum(0) for it in range(owner[-1] + 1)])
+    owner = [0, *(1 + output // size for output in range(len(v) - 1))]
+    blocks = torch.stack([v[torch.tensor(owner) == block].sum(0) for block in range(owner[-1] + 1)])
     if config.query == "static":
         logits = reader.logits.view(len(blocks), -1)
     else:
@@ -75,7 +75,8 @@ def attention_row(model, v):
         keys = normed(blocks) * reader.key_gain if config.key_norm else blocks
         groups = zip(keys.chunk(config.depth_heads, -1), query.chunk(config.depth_heads), strict=True)
         logits = torch.stack([k @ q for k, q in groups], dim=1)
-    seen = [it for it in range(len(blocks)) if not config.window or it == 0 or it >= len(blocks) - config.window]
+    oldest = len(blocks) - config.window if config.window else 0
+    seen = [block for block in range(len(blocks)) if block == 0 or block >= oldest]
     weights = torch.zeros_like(logits)
     weights[seen] = logits[seen].softmax(0) if config.depth_gate == "softmax" else logits[seen].sigmoid()
     return weights[owner].T
@@ -119,8 +120,8 @@ def test_readers_and_records_follow_the_closed_form(variant):
 
 @pytest.mark.slow
 def test_only_a_softmax_has_alpha_and_heads_are_labelled():
-    records = {name: al.capture(ours(**it), tokens()) for name, it in VARIANTS.items()}
-    with_alpha = [name for name, it in records.items() if "alpha" in it]
+    records = {name: al.capture(ours(**settings), tokens()) for name, settings in VARIANTS.items()}
+    with_alpha = [name for name, record in records.items() if "alpha" in record]
     assert with_alpha == ["full", "block", "raw keys", "heads", "input query", "static", "window"]
     for name in with_alpha:
         np.testing.assert_allclose(records[name]["alpha"].sum("block"), 1, rtol=1e-5)
@@ -132,18 +133,18 @@ def test_only_a_softmax_has_alpha_and_heads_are_labelled():
 def test_it_learns_and_comes_back_from_a_checkpoint(variant, tmp_path):
     torch.manual_seed(0)
     model = Transformer(ModelConfig(n_layers=2, d_model=32, block_size=2, **VARIANTS[variant]))
-    before = {name: it.detach().clone() for name, it in model.scheme.named_parameters()}
+    before = {name: weight.detach().clone() for name, weight in model.scheme.named_parameters()}
     optimizer, losses = torch.optim.Adam(model.parameters(), 1e-2), []
     with al.Recorder(model, tmp_path / "run.zarr", every=7) as rec:
         for step in range(8):
             with rec.step(step), torch.autocast("cpu", torch.bfloat16):
                 losses.append(next_token_loss(model, tokens()))
                 losses[-1].backward()
-            assert all(it.grad is not None for it in model.parameters())  # or DDP would wait for ever
+            assert all(weight.grad is not None for weight in model.parameters())  # or DDP would wait for ever
             optimizer.step()
             optimizer.zero_grad()
     assert losses[-1] < losses[0] / 2
-    moved = [not torch.equal(it, before[name]) for name, it in model.scheme.named_parameters()]
+    moved = [not torch.equal(weight, before[name]) for name, weight in model.scheme.named_parameters()]
     assert sum(moved) >= len(moved) * 0.75
     assert al.open_run(tmp_path / "run.zarr")["depth"]["mixing"].sel(step=7, reader="final").notnull().all()
     loaded = al.load_model(save_checkpoint(model, tmp_path / "saved"))
@@ -151,7 +152,7 @@ def test_it_learns_and_comes_back_from_a_checkpoint(variant, tmp_path):
     assert torch.equal(loaded(tokens()), model(tokens()))
 
 
-@pytest.mark.parametrize("variant", [it for it in VARIANTS if it not in ("window", "combined")])
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if name not in ("window", "combined")])
 def test_every_scheme_starts_as_the_standard_model(variant):
     logits = []
     for settings in ({"residual": "standard"}, VARIANTS[variant]):

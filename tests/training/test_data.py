@@ -44,8 +44,9 @@ def bpe(tmp_path_factory):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r\n  \r\n"])
 def test_json_lines_are_read_as_people_save_them(tmp_path, encoding, ending):
-    lines = [json.dumps({"id": n, "body": it}, ensure_ascii=n == 0) + ending for n, it in enumerate(DOCUMENTS)]
-    (path := tmp_path / "my [data] #1.JSONL").write_bytes("".join(lines).encode(encoding))
+    lines = [json.dumps({"id": n, "body": text}, ensure_ascii=n == 0) + ending for n, text in enumerate(DOCUMENTS)]
+    path = tmp_path / "my [data] #1.JSONL"
+    path.write_bytes("".join(lines).encode(encoding))
     assert bytes(ids_of(path, field="body")) == "\n".join(DOCUMENTS).encode()
 
 
@@ -99,8 +100,9 @@ def test_ids_are_read_in_their_own_width_and_no_narrower(tmp_path, vocabulary, w
 @pytest.mark.slow
 def test_a_tokenizer_gives_its_own_ids_with_end_of_text_between_documents(tmp_path, bpe):
     folder, core = bpe
-    (path := tmp_path / "data.jsonl").write_text("\n".join(json.dumps({"text": it}) for it in DOCUMENTS))
-    first, second, third = (core.encode(it).ids for it in DOCUMENTS)
+    path = tmp_path / "data.jsonl"
+    path.write_text("\n".join(json.dumps({"text": text}) for text in DOCUMENTS))
+    first, second, third = (core.encode(text).ids for text in DOCUMENTS)
     end = core.token_to_id("<end>")
     assert ids_of(path, tokenizer=folder) == [*first, end, *second, end, *third]
 
@@ -113,7 +115,8 @@ def test_a_tokenizer_gives_its_own_ids_with_end_of_text_between_documents(tmp_pa
 def test_long_text_is_tokenised_in_pieces_to_the_same_ids(tmp_path, bpe, monkeypatch):
     monkeypatch.setattr(data, "PIECE", 40)
     text = " ".join(DOCUMENTS * 9)
-    (path := tmp_path / "long.txt").write_text(text, encoding="utf-8")
+    path = tmp_path / "long.txt"
+    path.write_text(text, encoding="utf-8")
     assert ids_of(path, tokenizer=bpe[0]) == bpe[1].encode(text).ids
     path.write_text("中" * 500, encoding="utf-8")
     assert bytes(ids_of(path)).decode() == "中" * 500
@@ -220,4 +223,4 @@ def test_bad_data_is_one_line_and_leaves_no_run(tmp_path, monkeypatch, capsys, n
     assert main(["train", name, "--out=run.zarr", *TINY, *options]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
-    assert [it.name for it in tmp_path.iterdir()] == [name]
+    assert [path.name for path in tmp_path.iterdir()] == [name]

@@ -17,7 +17,7 @@ from attnres_lens.pipeline import Pipeline
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pipeline")
     torchrun("-m", "workers.pipeline", folder)
-    return [torch.load(folder / f"rank{it}.pt") for it in (0, 1)]
+    return [torch.load(folder / f"rank{rank}.pt") for rank in (0, 1)]
 
 
 @pytest.mark.slow
@@ -34,10 +34,10 @@ def test_loss_and_gradients_are_those_of_one_process(ranks, layout, cache):
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             optimizer.step()
             optimizer.zero_grad()
-    first, second = (it[layout, cache] for it in ranks)
+    first, second = (rank[layout, cache] for rank in ranks)
     exactly = {"rtol": 1e-9, "atol": 1e-13}
     assert not first["grads"].keys() & second["grads"].keys()
-    grads = {name: it.grad for name, it in model.named_parameters()}
+    grads = {name: parameter.grad for name, parameter in model.named_parameters()}
     torch.testing.assert_close(first["grads"] | second["grads"], grads, **exactly)
     for found in (first, second):
         torch.testing.assert_close([*found["losses"], found["norm"]], [*losses, norm], **exactly)
@@ -61,7 +61,7 @@ def test_bytes_sent_are_those_counted_by_hand(ranks, layout, plain, cached):
     block = BATCH * LENGTH * WIDTH * 8
     for cache, counts in {False: plain, True: cached}.items():
         # Each hand-over has one rank send blocks, and the other as many gradients.
-        assert [it[layout, cache]["bytes"] for it in ranks] == [sum(counts) * block] * 2
+        assert [rank[layout, cache]["bytes"] for rank in ranks] == [sum(counts) * block] * 2
         assert ranks[0][layout, cache]["hand_overs"] == counts
 
 

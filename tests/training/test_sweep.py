@@ -39,7 +39,7 @@ checkpoint_every = 5
 standard = { residual = "standard" }
 "全 🙂" = { residual = "full" }
 """
-SHIPPED_NAMES = sorted(it.stem for it in SHIPPED.glob("*.toml"))
+SHIPPED_NAMES = sorted(file.stem for file in SHIPPED.glob("*.toml"))
 
 
 def write_study(folder, text=STUDY, encoding="utf-8"):
@@ -61,7 +61,8 @@ def unbroken(tmp_path_factory):
 
 @pytest.mark.slow
 def test_a_killed_sweep_ends_with_the_same_table(tmp_path, unbroken):
-    arguments = command(write_study(tmp_path), out := tmp_path / "out")
+    out = tmp_path / "out"
+    arguments = command(write_study(tmp_path), out)
     with subprocess.Popen([sys.executable, "-m", "attnres_lens", *arguments], stdout=subprocess.DEVNULL) as process:
         while process.poll() is None and not (out / "standard-seed1.checkpoints" / "checkpoint-5").exists():
             time.sleep(0.002)
@@ -83,7 +84,7 @@ def test_the_table_holds_the_loss_of_the_saved_weights(unbroken):
     text = (unbroken.parent / "text.txt").read_bytes()
     held = torch.tensor(list(text[-(len(text) // 20) :]))
     starts = np.linspace(0, len(held) - 9, len(held) // 9).astype(int)
-    windows = torch.stack([held[it : it + 9] for it in starts])
+    windows = torch.stack([held[start : start + 9] for start in starts])
     with torch.no_grad():
         loss = -model(windows[:, :-1]).log_softmax(-1).gather(-1, windows[:, 1:, None]).mean()
     assert float(table["seed_loss"].sel(seed=1)) == pytest.approx(float(loss), rel=1e-5)
@@ -113,7 +114,7 @@ def test_shards_make_the_whole_and_a_failed_arm_stops_nothing(tmp_path, unbroken
         assert main(command(study, out, "--shard=2/2")) == 1
     assert "standard-seed1 failed" in capsys.readouterr().err
     assert list(al.open_runs(out)) == ["全-seed1"]
-    assert [main(command(study, out, f"--shard={it}/2")) for it in (1, 2)] == [0, 0]
+    assert [main(command(study, out, f"--shard={number}/2")) for number in (1, 2)] == [0, 0]
     xr.testing.assert_identical(studies.table(out), studies.table(unbroken))
 
 
@@ -129,7 +130,7 @@ def test_the_table_follows_a_new_baseline_and_new_numbers_of_the_paper(tmp_path,
     out, first = shutil.copytree(unbroken, tmp_path / "out"), 'standard = { residual = "standard" }\n'
     edited = STUDY.replace(first, "") + first + "[paper.loss]\nstandard = 1.5\n"
     assert main(command(write_study(tmp_path, edited), out)) == 0
-    before, after = (pd.read_csv(it / "table.csv").set_index("arm") for it in (unbroken, out))
+    before, after = (pd.read_csv(folder / "table.csv").set_index("arm") for folder in (unbroken, out))
     assert after.loc["standard", "change"] == pytest.approx(-before.loc["全 🙂", "change"])
     assert after.loc["standard", "paper_loss"] == 1.5
 
@@ -172,7 +173,7 @@ def test_a_folder_never_mixes_two_versions_of_a_study(tmp_path, unbroken, capsys
         ("[arms]", '[grid]\nresidual = ["block"]\n[arms]', "given residual twice"),
         ("[arms]", f"[grid]\nlr = {list(range(1, 99))}\nclip = {list(range(1, 99))}\n[arms]", "limit is 10,000"),
     ],
-    ids=lambda it: it[:20],
+    ids=lambda text: text[:20],
 )
 def test_a_bad_study_is_one_line_and_leaves_nothing(tmp_path, capsys, old, new, message):
     assert main(command(write_study(tmp_path, STUDY.replace(old, new)), tmp_path / "out")) == 2
@@ -196,7 +197,9 @@ def test_a_study_is_read_as_people_save_it(tmp_path, encoding):
 def test_a_grid_is_the_product_of_its_axes_and_the_first_gives_the_arms(tmp_path):
     text = "seeds = [7]\n[grid]\nclip = [1, 2]\nlr = [0.1]\n[grid.size]\nsmall = {}\nlarge = {n_layers = 9, steps = 3}"
     trials = read_study(write_study(tmp_path, text)).trials
-    assert [(it.arm, it.point, it.train.clip, it.model.n_layers, it.train.steps) for it in trials] == [
+    assert [
+        (trial.arm, trial.point, trial.train.clip, trial.model.n_layers, trial.train.steps) for trial in trials
+    ] == [
         ("clip=1", "lr=0.1, small", 1, 8, 500),
         ("clip=2", "lr=0.1, small", 2, 8, 500),
         ("clip=1", "lr=0.1, large", 1, 9, 3),
@@ -208,25 +211,33 @@ def test_a_grid_is_the_product_of_its_axes_and_the_first_gives_the_arms(tmp_path
 def test_a_shipped_study_trains_all_its_arms_alike(name):
     study = read_study(name)
     for point in study.design.points:
-        trials = [it for it in study.trials if it.point == point and it.train.seed == 0]
-        assert len({it.train for it in trials}) == 1
-        assert len({(it.model.n_layers, it.model.d_model, it.model.n_heads, it.model.d_mlp) for it in trials}) == 1
-        assert len({tuple(asdict(it.model).values()) for it in trials}) == len(trials)
+        trials = [trial for trial in study.trials if trial.point == point and trial.train.seed == 0]
+        assert len({trial.train for trial in trials}) == 1
+        assert (
+            len(
+                {
+                    (trial.model.n_layers, trial.model.d_model, trial.model.n_heads, trial.model.d_mlp)
+                    for trial in trials
+                }
+            )
+            == 1
+        )
+        assert len({tuple(asdict(trial.model).values()) for trial in trials}) == len(trials)
     if study.design.against == "aspect":
-        counts = [sweep.count_parameters(it.model) for it in study.trials]
+        counts = [sweep.count_parameters(trial.model) for trial in study.trials]
         assert max(counts) < 1.015 * min(counts)
 
 
 def test_the_schemes_start_from_the_standard_models_weights():
     weights = {}
-    for trial in (it for it in read_study("schemes").trials if it.train.seed == 0):
+    for trial in (trial for trial in read_study("schemes").trials if trial.train.seed == 0):
         torch.manual_seed(0)
         weights[trial.arm] = Transformer(trial.model).state_dict()
     assert len(weights) == 14
     for arm, own in weights.items():
         for other in ("standard", "full"):
-            shared = [it for it in weights[other] if it in own and own[it].shape == weights[other][it].shape]
-            assert all(torch.equal(own[it], weights[other][it]) for it in shared), arm
+            shared = [name for name in weights[other] if name in own and own[name].shape == weights[other][name].shape]
+            assert all(torch.equal(own[name], weights[other][name]) for name in shared), arm
         assert weights["standard"].keys() <= own.keys()
 
 

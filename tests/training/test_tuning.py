@@ -26,8 +26,10 @@ def in_scratch_folder(tmp_path, monkeypatch):
 def largest_changes(tuned, base):
     """Of the pretrained weights, and of the queries."""
     own, old = tuned.state_dict(), base.state_dict()
-    queries = [it for name, it in own.items() if name.endswith(".query")]
-    return max(float((own[name] - it).abs().max()) for name, it in old.items()), float(torch.cat(queries).abs().max())
+    queries = [weight for name, weight in own.items() if name.endswith(".query")]
+    return max(float((own[name] - weight).abs().max()) for name, weight in old.items()), float(
+        torch.cat(queries).abs().max()
+    )
 
 
 @pytest.mark.slow
@@ -46,7 +48,7 @@ def test_a_recorded_fine_tune_shows_alpha_leaving_uniform(pretrained):
     ids = tuned.tokenizer.encode(text, verbose=False)
     first_held_out = torch.tensor([ids[-(len(ids) // 20) :][:17]])
     with torch.no_grad():
-        expected = [float(next_token_loss(it, first_held_out)) for it in (base, tuned)]
+        expected = [float(next_token_loss(model, first_held_out)) for model in (base, tuned)]
     np.testing.assert_allclose(run["scalars"]["held_out_loss"].dropna("step"), expected, atol=1e-4)
     assert abs(expected[0] - expected[1]) > 1e-3
 
@@ -58,7 +60,7 @@ def test_everything_is_tuned_at_its_own_rate_and_resumes_to_the_same_weights():
     last = Path("runs/base-retrofit.checkpoints/checkpoint-4")
     unbroken = al.load_model(last)
     # While its gradient stays the same, Adam moves a weight by the learning rate each step.
-    steps = sum(0.55 + 0.45 * np.cos(np.pi * it / 4) for it in range(4))
+    steps = sum(0.55 + 0.45 * np.cos(np.pi * step / 4) for step in range(4))
     assert largest_changes(unbroken, al.load_model("base")) == pytest.approx([1e-4 * steps, 0.01 * steps], rel=0.15)
 
     shutil.rmtree(last)

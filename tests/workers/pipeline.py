@@ -32,9 +32,9 @@ def batch(step):
     return ids[:, :-1], ids[:, 1:]
 
 
-def refusal(action):
+def refusal(pipeline, ids, targets):
     try:
-        action()
+        pipeline.step(ids, targets)
     except al.InputError as error:
         return str(error)
 
@@ -52,10 +52,11 @@ def run(layout, cache, sent):
     sent.clear()
     losses.append(pipeline.step(*batch(2)))
     found = {"losses": losses, "norm": norm, "bytes": sum(sent), "hand_overs": pipeline.hand_overs}
-    pipeline.gather(whole := model_of(layout, seed=1))
+    whole = model_of(layout, seed=1)
+    pipeline.gather(whole)
     ids, targets = batch(0)
-    refusals = [refusal(lambda it=it: pipeline.step(*it)) for it in [(ids[:, 1:], targets[:, 1:]), (ids, -targets)]]
-    grads = {name: it.grad for name, it in pipeline.named_parameters()}
+    refusals = [refusal(pipeline, ids[:, 1:], targets[:, 1:]), refusal(pipeline, ids, -targets)]
+    grads = {name: parameter.grad for name, parameter in pipeline.named_parameters()}
     return found | {"grads": grads, "weights": whole.state_dict(), "refusals": refusals}
 
 
@@ -65,7 +66,7 @@ if __name__ == "__main__":
     sent, send = [], dist.ProcessGroup.send
 
     def counting(group, tensors, *arguments):
-        sent.extend(it.nbytes for it in tensors)
+        sent.extend(tensor.nbytes for tensor in tensors)
         return send(group, tensors, *arguments)
 
     dist.ProcessGroup.send = counting
