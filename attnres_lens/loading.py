@@ -260,7 +260,7 @@ def _stored_queries(name: str, revision: str | None) -> dict[str, torch.Tensor]:
     if index:
         file_of_weight = json.loads(read_text(Path(index)))["weight_map"]
         file_names = {file_name for key, file_name in file_of_weight.items() if RETROFIT in key}
-    stored = {}
+    stored: dict[str, torch.Tensor] = {}
     for path in filter(None, map(find_file, file_names)):
         with safe_open(path, "pt") as file:
             keys = file.keys()

@@ -112,7 +112,7 @@ def _checkpoints_at(path: PathLike) -> list[str]:
     folder = Path(path).expanduser()
     children = sorted(folder.iterdir()) if folder.is_dir() else []
     numbered = [child for child in children if STEP_IN_NAME.match(child.name) and (child / CONFIG_FILE).is_file()]
-    return [_full_name(checkpoint) for checkpoint in numbered or [path]]
+    return [_full_name(checkpoint) for checkpoint in numbered] or [_full_name(path)]
 
 
 def _step_in(name: str) -> int | None:

@@ -31,7 +31,7 @@ def save_state(
         save_model: Writes the model and some further files as a new folder.
         optimizer: Its state goes into the same folder, so that neither is ever there without the other.
     """
-    moments = {}
+    moments: dict[str, torch.Tensor] = {}
     for index, state in optimizer.state_dict()["state"].items():
         moments |= {f"{index}.{name}": moment for name, moment in state.items()}
     save_model(checkpoints_of(run) / f"checkpoint-{step}", {OPTIMIZER_FILE: save(moments)})
