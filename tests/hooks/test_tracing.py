@@ -1,6 +1,8 @@
 """A trace finds the wiring of the plain float32 model, whatever the weights and kernels are, and leaves no sign."""
 
 import copy
+import sys
+import weakref
 from functools import partial
 
 import pytest
@@ -87,6 +89,10 @@ def assert_is_stack(wiring):
     assert [source.module for source in wiring.sources[1:]] == [f"branches.{index}" for index in range(4)]
 
 
+def outputs_of(model):
+    return {seen.visit.path: seen.tensor for seen in trace(model, CALL).sightings if seen.side == "output"}
+
+
 def stream_dtypes(model):
     return {sighting.tensor.dtype for sighting in trace(model, CALL).sightings}
 
@@ -125,6 +131,56 @@ def test_a_trace_holds_no_copy_of_a_large_model():
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     changes = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
     assert 0 < changes.cumsum(0).max() < model.lm_head.weight.nbytes * 1.5
+
+
+def test_a_trace_that_is_dropped_frees_its_tensors_at_once(as_if_large):
+    as_if_large()
+    traced = trace(Stack(), CALL)
+    held = [traced.sightings[0].tensor, traced.results[0].tensor, traced.weights["head.weight"]]
+    references = [weakref.ref(tensor.untyped_storage()) for tensor in held]
+    del traced, held
+    assert [reference() for reference in references] == [None] * 3
+
+
+def test_a_stream_that_is_wider_than_every_bottleneck_keeps_its_values(as_if_large):
+    as_if_large()
+    model = Stack()
+    for branch in model.branches:
+        branch.linear = nn.Sequential(nn.Linear(64, 40), nn.Tanh(), nn.Linear(40, 64))
+    assert_is_stack(al.find_wiring(model, IDS))
+    outputs = outputs_of(model)
+    assert all(len(outputs[path][0].unique(dim=0)) > 1 for path in ("embed", "branches.0"))
+
+
+def test_a_cache_in_a_buffer_keeps_its_values_and_gets_no_graph():
+    def caching(linear, x):
+        linear.cache[:] = x[0, 0]
+        return linear(x).tanh()
+
+    model = Stack(inside=caching)
+    for branch in model.branches:
+        branch.linear.register_buffer("cache", torch.zeros(64))
+    trace(model, CALL)
+    assert not any(cache.any() or cache.requires_grad for cache in model.buffers())
+
+
+@pytest.mark.slow
+def test_the_matrices_of_a_sharded_model_are_never_gathered(llama_wiring, monkeypatch):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import DTensor
+
+    gathered, gather = [], DTensor.full_tensor
+    monkeypatch.setattr(DTensor, "full_tensor", lambda tensor: gathered.append(tensor.ndim) or gather(tensor))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        model = llama()
+        for unit in (*model.model.layers, model):
+            fully_shard(unit)
+        assert al.find_wiring(model, IDS) == llama_wiring
+        assert set(gathered) == {1}
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_a_model_that_writes_to_its_weights_changes_neither_them_nor_other_stand_ins(as_if_large):
@@ -299,13 +355,12 @@ def test_a_mask_between_all_tokens_is_cut_with_them():
 def test_earlier_hooks_can_change_what_a_trace_sees():
     model = Stack()
     model.branches[1].register_forward_hook(lambda module, args, output: torch.full_like(output, 7))
-    visit = next(visit for visit in trace(model, CALL).visits if visit.path == "branches.1")
-    assert (visit.sightings[-1].tensor == 7).all()
+    assert (outputs_of(model)["branches.1"] == 7).all()
 
 
 def test_a_tensor_that_is_changed_in_place_is_noted_before_and_after():
     model = Stack(inside=lambda linear, x: linear(x).relu_())
-    outputs = {visit.path: visit.sightings[-1].tensor for visit in trace(model, CALL).visits}
+    outputs = outputs_of(model)
     assert outputs["branches.0.linear"].min() < 0 == outputs["branches.0"].min()
 
 

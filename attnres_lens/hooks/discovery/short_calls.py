@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from attnres_lens.hooks.core.calls import Call
+from attnres_lens.hooks.core.compiling import FLEX_MODULE
 from attnres_lens.hooks.core.inputs import vocabulary_size
 
 SHORT_BATCH, SHORT_LENGTH = 2, 12
@@ -85,7 +86,7 @@ def _with_few_tokens(call: Call, is_real: Bool[Tensor, "batch pos"]) -> Call:
 
 def _with_short_block_masks(call: Call) -> Call:
     """Make FlexAttention's masks anew. At full length, running eagerly would hold the whole matrix of scores."""
-    flex = sys.modules.get("torch.nn.attention.flex_attention")
+    flex = sys.modules.get(FLEX_MODULE)
     if flex is None:
         return call
 

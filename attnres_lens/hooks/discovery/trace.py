@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -15,9 +16,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
-from torch.utils.weak import WeakIdKeyDictionary
 
 from attnres_lens.hooks.core.calls import Call, arguments, pick, tensors
+from attnres_lens.hooks.core.compiling import FLEX_MODULE
 from attnres_lens.hooks.core.forward_errors import explain_forward_errors
 from attnres_lens.hooks.core.model_state import attributes_kept, preserve_model_state
 from attnres_lens.hooks.core.operations import Operations
@@ -27,6 +28,7 @@ from attnres_lens.hooks.discovery.exact_products import exact_products
 from attnres_lens.hooks.discovery.graph import Edge, edge_of
 from attnres_lens.hooks.discovery.short_calls import short_calls
 from attnres_lens.hooks.discovery.stand_ins import Overrides, StandIns
+from attnres_lens.hooks.discovery.tensor_copies import TensorCopies
 from attnres_lens.hooks.discovery.trace_settings import SavedTensorWanted, TraceSettings
 
 MAX_OPERATIONS = 300  # only the embedding is looked for among them
@@ -43,8 +45,14 @@ class Visit:
     start: int
     """The time at which the call began. A trace's time counts the things that it notes."""
     end: int = -1
-    sightings: list["TracedTensor"] = field(default_factory=list)
-    """The call's inputs and outputs."""
+    references: list[weakref.ref["TracedTensor"]] = field(default_factory=list)
+    """These are weak, since a cycle would keep a trace's tensors in memory until the next garbage collection."""
+
+    @property
+    def sightings(self) -> list["TracedTensor"]:
+        """The call's inputs and outputs, for as long as its trace is kept."""
+        alive = [reference() for reference in self.references]
+        return [sighting for sighting in alive if sighting is not None]
 
     def encloses(self, other: "Visit") -> bool:
         """Return whether the other call is this one, or was made inside it."""
@@ -65,7 +73,7 @@ class TracedTensor:
     edge: Edge | None
     """Its place in the autograd graph."""
     tensor: Tensor
-    """A copy of its values, which other sightings of the same tensor share."""
+    """A copy of its values. In a large model, a sublayer's wide hidden layer has its first token's throughout."""
     operation: int = 0
     """If not 0, no hook saw it: it is the result of this torch call after that side of the visit."""
 
@@ -112,10 +120,13 @@ def trace(model: nn.Module, call: Call, overrides: Overrides | None = None) -> T
                 return _trace_once(model, settings, overrides or {})
             except (RuntimeError, AssertionError, IndexError, TypeError, ValueError) as error:
                 next_settings = settings.after(error, model)
-                if next_settings is None:
+                if next_settings is not None:
+                    settings = next_settings
+                elif len(settings.calls) > 1:
+                    raise  # it is not about the input's size, or a longer call would have been tried
+                else:
                     with explain_forward_errors(model, settings.calls[0]):
                         raise
-                settings = next_settings
 
 
 def _trace_once(model: nn.Module, settings: TraceSettings, overrides: Overrides) -> Trace:
@@ -126,7 +137,7 @@ def _trace_once(model: nn.Module, settings: TraceSettings, overrides: Overrides)
         if inputs.main.is_floating_point():
             inputs.main.requires_grad_()
         device_types = {call.main.device.type, *(weight.device.type for weight in stand_ins.weights.values())}
-        tracer = _Tracer(model, call, stand_ins.drawn_shapes)
+        tracer = _Tracer(model, TensorCopies(call, stand_ins.drawn_shapes))
         half_dtype = _half_dtype(model, call.main.device.type)
         for module in model.modules():
             if type(module) in settings.half_classes:
@@ -135,8 +146,7 @@ def _trace_once(model: nn.Module, settings: TraceSettings, overrides: Overrides)
             for device_type in device_types if settings.upcast else ():
                 stack.enter_context(torch.autocast(device_type, enabled=False))
             stack.enter_context(_saved_for_backward(settings.saves_tensors))
-            stack.enter_context(tracer.attached())
-            output = stand_ins.run(inputs, tracer.operations)
+            output = stand_ins.run(inputs, tracer.watching())
     output_edge = edge_of(_main_output(output))
     return Trace(call, tracer.sightings, tracer.results, tracer.visits, stand_ins.weights, output_edge, stand_ins.names)
 
@@ -144,34 +154,31 @@ def _trace_once(model: nn.Module, settings: TraceSettings, overrides: Overrides)
 class _Tracer:
     """The hooks of one pass, and what they have noted."""
 
-    def __init__(self, model: nn.Module, call: Call, drawn_shapes: set[tuple[int, ...]]) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, copies: TensorCopies) -> None:
+        self._model, self._copies = model, copies
         self.sightings: list[TracedTensor] = []
         self.results: list[TracedTensor] = []
         self.visits: list[Visit] = []
-        self.operations = Operations(self._note_result)
         self._open_visits: list[Visit] = []
+        self._outer_widths: list[int | None] = []
+        """For each open call of a module with submodules, the width of its widest input."""
         self._n_calls: Counter[str] = Counter()
         self._clock = itertools.count()
         self._last_hook: tuple[Visit, Side] = (Visit("", model, 0, -1, sys.maxsize), "input")
-        self._copies = WeakIdKeyDictionary()
         self._in_half_branch = False
-        # A large weight that is transposed or rescaled on the way is no activation, and is not worth a copy.
-        matrices = {shape for shape in drawn_shapes if shape[0] != 1}
-        matrices |= {(*shape[:-2], shape[-1], shape[-2]) for shape in matrices}
-        grid = tuple(call.main.shape[:2])
-        token_layouts = (grid, grid[::-1], (call.main.shape[:2].numel(),))
-        self._weight_shapes = {shape for shape in matrices if shape[:-1] not in token_layouts}
 
     @contextmanager
-    def attached(self) -> Iterator[None]:
-        """Keep a hook before and after every submodule for the length of the block."""
+    def watching(self) -> Iterator[None]:
+        """Note every submodule's inputs and outputs, and the results of torch calls, for the length of the block."""
         with ExitStack() as hooks:
+            self._operations = Operations(self._note_result)
+            hooks.callback(delattr, self, "_operations")  # it refers back to this object
             for path, module in self._model.named_modules():
                 if path and not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, path), with_kwargs=True))
                     hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
-            yield
+            with self._operations:
+                yield
 
     def run_in_half(self, dtype: torch.dtype, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run a module under autocast, and return its output in float32.
@@ -196,46 +203,43 @@ class _Tracer:
         self._n_calls[path] += 1
         self.visits.append(visit)
         self._open_visits.append(visit)
-        self._note_side(visit, "input", arguments(args, kwargs))
+        inputs = arguments(args, kwargs)
+        if module._modules:
+            widths = [tensor.shape[-1] for _, tensor in tensors(inputs) if tensor.requires_grad and tensor.ndim]
+            self._outer_widths.append(max(widths, default=None))
+        self._note_side(visit, "input", inputs)
 
     def _leave(self, module: nn.Module, _args: tuple, output: Any) -> None:
         if not self._open_visits or self._open_visits[-1].module is not module:
             return  # a hook before ours has raised an error, so the visit never began
         visit = self._open_visits.pop()
+        if module._modules:
+            self._outer_widths.pop()
         self._note_side(visit, "output", output)
         visit.end = next(self._clock)
 
     def _note_side(self, visit: Visit, side: Side, value: Any) -> None:
-        self.operations.count = None
+        self._operations.count = None
         floats = [(way, tensor) for way, tensor in tensors(value) if tensor.is_floating_point()]
         for index, (way, tensor) in enumerate(floats):
-            if tensor.ndim in (2, 3) and tensor.numel() and tensor.shape not in self._weight_shapes:
+            if tensor.ndim in (2, 3) and tensor.numel() and not self._copies.is_weight(tensor):
                 key = way if index else ()
                 sighting = TracedTensor(visit, side, way, key, next(self._clock), edge_of(tensor), self._copy(tensor))
                 self.sightings.append(sighting)
-                visit.sightings.append(sighting)
+                visit.references.append(weakref.ref(sighting))
         self._last_hook = (visit, side)
-        self.operations.count = 0
+        self._operations.count = 0
 
     def _note_result(self, number: int, tensor: Tensor) -> None:
-        if (
-            len(self.results) < MAX_OPERATIONS
-            and tensor.grad_fn is not None
-            and tensor.shape not in self._weight_shapes
-        ):
+        is_activation = tensor.grad_fn is not None and not self._copies.is_weight(tensor)
+        if is_activation and len(self.results) < MAX_OPERATIONS:
             visit, side = self._last_hook
             time, copy = next(self._clock), self._copy(tensor)
             self.results.append(TracedTensor(visit, side, (), (), time, edge_of(tensor), copy, number))
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        """Return a copy, since the model may write to the tensor later. Until it does, one copy serves all hooks."""
-        values = tensor.detach()
-        if self._in_half_branch:
-            values = at_least_float32(values)
-        copy = self._copies.get(tensor)
-        if copy is None or copy.dtype != values.dtype or not torch.equal(copy, values):
-            copy = self._copies[tensor] = values.clone()
-        return copy
+        outer_width = self._outer_widths[-1] if self._outer_widths else None
+        return self._copies.copy(tensor, outer_width, upcast=self._in_half_branch)
 
 
 def _half_dtype(model: nn.Module, device_type: str) -> torch.dtype:
@@ -260,7 +264,7 @@ def _saved_for_backward(keep: bool) -> saved_tensors_hooks:
 @contextmanager
 def _flex_attention_allowed() -> Iterator[None]:
     """On a CPU, FlexAttention refuses inputs that need gradients, as it has no backward pass. A trace runs none."""
-    flex = sys.modules.get("torch.nn.attention.flex_attention")
+    flex = sys.modules.get(FLEX_MODULE)
     with ExitStack() as stack:
         if flex is not None:
             stack.enter_context(patch.object(flex, "_validate_device", lambda *_: None))

@@ -3,7 +3,7 @@
 import enum
 import inspect
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -88,7 +88,7 @@ def _describe(value: Any, objects: dict[int, Any] | None, depth: int = 0) -> Any
         return _describe([value.func, value.args, value.keywords], objects, depth)
     if isinstance(value, Tensor | nn.Module) or depth > MAX_DEPTH:
         return None
-    if isinstance(value, Mapping | list | tuple | set | frozenset):
+    if isinstance(value, dict | list | tuple | set | frozenset):  # other mappings may load their values from disk
         return _describe_container(value, objects, depth)
     if objects is None or not hasattr(value, "__dict__"):
         return None
@@ -100,6 +100,6 @@ def _describe(value: Any, objects: dict[int, Any] | None, depth: int = 0) -> Any
 def _describe_container(container: Any, objects: dict[int, Any] | None, depth: int) -> Any:
     if len(container) > MAX_ENTRIES:
         return len(container)
-    entries = container.items() if isinstance(container, Mapping) else enumerate(container)
+    entries = container.items() if isinstance(container, dict) else enumerate(container)
     described = [(_describe(key, None), _describe(item, objects, depth + 1)) for key, item in entries]
     return [(key, item) for key, item in described if item is not None] or None
