@@ -1,6 +1,7 @@
 """Ablations against the same edit made by hand, and logit shares against the logit."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import xarray as xr
 from oracles import BY_HAND, VARIANTS, assert_same_weights, gpt2, hooks_on, ours, tokens
 from scipy import stats
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from zoo.families import FAMILIES
 from zoo.ports import make_port
 
@@ -31,16 +33,18 @@ def by_hand(model, source=lambda i, v: v, alpha=lambda r, a: a, part=lambda r, i
         body = model.transformer
         embedding = body.wte(IDS) + body.wpe.weight[:6]
         steps = [
-            it
+            step
             for layer in body.h
-            for it in (lambda h, b=layer: b.attn(b.ln_1(h))[0], lambda h, b=layer: b.mlp(b.ln_2(h)))
+            for step in (lambda h, b=layer: b.attn(b.ln_1(h))[0], lambda h, b=layer: b.mlp(b.ln_2(h)))
         ]
         steps.append(lambda h: model.lm_head(body.ln_f(h)))
     else:
         embedding = model.embed(IDS)
         positions = Positions.of(model.config, embedding, None)
         steps = [
-            lambda h, it=it: it.fn(it.norm(h), positions) for layer in model.layers for it in (layer.attn, layer.mlp)
+            lambda h, sub=sub: sub.fn(sub.norm(h), positions)
+            for layer in model.layers
+            for sub in (layer.attn, layer.mlp)
         ]
         steps.append(lambda h: model.head(model.final.norm(h)))
     sources, output = [], embedding
@@ -51,7 +55,7 @@ def by_hand(model, source=lambda i, v: v, alpha=lambda r, a: a, part=lambda r, i
             own = model.scheme.readers[reader]
             blocks = torch.stack([sources[0], *(sum(sources[at : at + 2]) for at in range(1, len(sources), 2))], -2)
             weights = alpha(reader, (F.rms_norm(blocks, [48], own.key_gain, 1e-6) @ own.query).softmax(-1))
-            mixing = weights[..., [(it + 1) // 2 for it in range(len(sources))]]
+            mixing = weights[..., [(index + 1) // 2 for index in range(len(sources))]]
         output = step(sum(mixing[..., [i]] * part(reader, i, v) for i, v in enumerate(sources)))
     return losses(output)
 
@@ -88,8 +92,8 @@ def test_sources_and_blocks(case, how):
     by_hand(model, source=lambda i, v: clean.append(v) or v)
     n = len(clean)
     for by, groups in {
-        "source": [[it] for it in range(n)],
-        "block": [[0], *([it, it + 1] for it in range(1, n, 2))],
+        "source": [[index] for index in range(n)],
+        "block": [[0], *([first, first + 1] for first in range(1, n, 2))],
     }.items():
         result = al.ablate(model, IDS, by, how=how, wiring=wiring)
         assert result.sizes[by] == len(groups)
@@ -107,6 +111,7 @@ def test_sources_and_blocks(case, how):
 
 
 @pytest.mark.parametrize("how", ["zero", "mean"])
+@pytest.mark.slow
 def test_edges_and_their_first_order_estimates(case, how):
     model, wiring = case
     result = al.ablate(model, IDS, "edge", how=how, exact=100, wiring=wiring)
@@ -125,23 +130,27 @@ def test_only_the_strongest_or_the_listed_edges_are_run():
     result = al.ablate(ours(), IDS, "edge", exact=2)
     sizes = abs(result["estimate"]), al.capture(ours(), IDS)["contribution"]
     assert int(result["loss_change"].count()) == 2
-    assert all(it.where(result["loss_change"].notnull()).max() == it.max() for it in sizes)
+    assert all(size.where(result["loss_change"].notnull()).max() == size.max() for size in sizes)
     listed = al.ablate(ours(), IDS, "edge", exact=[("final", "attn.1")])["loss_change"]
     assert int(listed.count()) == 1 and listed.sel(reader="final", source="attn.1").notnull()
     close(result["weight"], al.capture(ours(), IDS)["mixing"])
 
 
 @pytest.mark.parametrize("wiring", [None, BY_HAND], ids=["reported", "solved"])
+@pytest.mark.slow
 def test_renormalised_uniform_and_frozen_alpha(wiring):
     model, means = ours().double(), {}
     blocks = al.ablate(model, IDS, "block", how="renormalise", wiring=wiring)
-    close(blocks["loss_change"], [change(model, alpha=lambda r, a, it=it: without(a, it)) for it in range(4)])
+    close(
+        blocks["loss_change"],
+        [change(model, alpha=lambda r, a, removed=removed: without(a, removed)) for removed in range(4)],
+    )
     edges = al.ablate(model, IDS, "edge", how="renormalise", exact=100, wiring=wiring)["loss_change"]
     assert edges.dims == ("reader", "block") and edges.count("block").values.tolist() == [0, 2, 2, 3, 3, 4, 4]
     for reader, block in np.argwhere(edges.notnull().values):
         close(
             edges[reader, block],
-            change(model, alpha=lambda r, a, at=reader, it=block: without(a, it) if r == at else a),
+            change(model, alpha=lambda r, a, at=reader, removed=block: without(a, removed) if r == at else a),
         )
     by_hand(model, alpha=lambda r, a: means.setdefault(r, a))
     forced = al.ablate(model, IDS, "alpha", wiring=wiring)["loss_change"]
@@ -150,6 +159,7 @@ def test_renormalised_uniform_and_frozen_alpha(wiring):
 
 
 @pytest.mark.parametrize("options", [{"layout": "pos"}, {"layout": "flat"}, {"norm": "fused"}, {"embed": "scaled"}])
+@pytest.mark.slow
 def test_layouts_and_hidden_norms_change_nothing(options):
     plain, other = make_port(eps=1e-12).double(), make_port(eps=1e-12, **options).double()
     if "embed" in options:
@@ -159,20 +169,24 @@ def test_layouts_and_hidden_norms_change_nothing(options):
             plain.wte.weight.zero_()
             close(al.ablate(other, IDS)["loss_change"][0], losses(plain(IDS)).mean() - expected)
         return
-    for norm in (it for model in (plain, other) for it in model.modules() if isinstance(it, torch.nn.RMSNorm)):
+    for norm in (
+        module for model in (plain, other) for module in model.modules() if isinstance(module, torch.nn.RMSNorm)
+    ):
         norm.eps = 1e-12
     for by, how in [("source", "mean"), ("edge", "zero"), ("edge", "renormalise"), ("alpha", "zero")]:
-        results = [al.ablate(it, IDS, by, how=how, exact=4) for it in (other, plain)]
+        results = [al.ablate(model, IDS, by, how=how, exact=4) for model in (other, plain)]
         for name in {"loss_change", "estimate"} & set(results[0]):
             np.testing.assert_allclose(results[0][name], results[1][name], rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("variant", ["mhc", "highway", "sigmoid", "heads", "window"])
+@pytest.mark.slow
 def test_an_empty_edit_changes_the_loss_by_rounding_only(variant):
     result = al.ablate(ours(**VARIANTS[variant]), IDS, "edge", exact=2)
     assert abs(result["rounding"]) < 1e-5 < abs(result["loss_change"]).min()
 
 
+@pytest.mark.slow
 def test_a_retrofitted_model_without_its_queries_is_the_original():
     model = gpt2().double().eval()
     before, expected = by_hand(model).mean(), al.ablate(model, IDS)["loss_change"]
@@ -184,20 +198,74 @@ def test_a_retrofitted_model_without_its_queries_is_the_original():
     close(result["loss"] + result["loss_change"].sel(alpha="uniform"), before)
 
 
+@pytest.mark.slow
 def test_padding_never_counts_and_one_sequence_has_no_interval():
     model, ids = gpt2().double(), IDS[:1]
     padded = {"input_ids": F.pad(ids, (3, 0)), "attention_mask": F.pad(torch.ones_like(ids), (3, 0))}
     for by in ("source", "edge"):
-        results = [al.ablate(model, it, by, how="mean", exact=3) for it in (padded, ids)]
+        results = [al.ablate(model, inputs, by, how="mean", exact=3) for inputs in (padded, ids)]
         xr.testing.assert_allclose(*results)
         labels = padded["input_ids"].masked_fill(padded["attention_mask"] == 0, -100)
         xr.testing.assert_allclose(al.ablate(model, padded | {"labels": labels}, by, how="mean", exact=3), results[1])
         assert results[0]["loss_change_low"].isnull().all()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("by", ["source", "edge"])
+def test_a_mask_between_all_tokens_and_a_packed_row_give_the_result_of_plain_rows(by):
+    model, ids = gpt2().double(), IDS[:2]
+    expected = al.ablate(model, ids, by, how="mean", exact=3)
+    is_real = F.pad(torch.ones_like(ids), (0, 3)).bool()
+    attends = torch.ones(9, 9, dtype=torch.bool).tril() & is_real[:, None, None]
+    padded = {"input_ids": F.pad(ids, (0, 3)), "attention_mask": attends}
+    xr.testing.assert_allclose(al.ablate(model, padded, by, how="mean", exact=3), expected)
+
+    within_documents = torch.block_diag(*torch.ones(2, 6, 6).tril()).bool()[None, None]
+    positions = torch.arange(6).repeat(1, 2)
+    packed = {"input_ids": ids.view(1, 12), "attention_mask": within_documents, "position_ids": positions}
+    result = al.ablate(model, packed, by, how="mean", exact=3)
+    close(result["loss"], expected["loss"])
+    close(result["loss_change"], expected["loss_change"])
+
+
 def test_a_loss_of_ones_own_with_a_value_per_sequence():
     expected = al.ablate(ours(), IDS)
     xr.testing.assert_allclose(al.ablate(ours(), IDS, loss=lambda logits, ids: losses(logits)), expected, atol=1e-5)
+
+
+class AddsIntoGrad(torch.autograd.Function):
+    """A product whose backward pass writes the weight's gradient itself, as fused kernels do."""
+
+    @staticmethod
+    def forward(ctx, x, layer):
+        ctx.x, ctx.layer = x.detach(), layer
+        return F.linear(x, layer.weight, layer.bias)
+
+    @staticmethod
+    def backward(ctx, grad):
+        weight = ctx.layer.weight
+        own = torch.einsum("...o,...i->oi", grad, ctx.x)
+        weight.grad = own if weight.grad is None else weight.grad.add_(own)
+        return grad @ weight, None
+
+
+def test_a_layer_that_writes_its_own_gradient_changes_neither_the_estimates_nor_the_users_gradients():
+    model = make_port(fault="standard").double()
+    wiring = al.find_wiring(model, IDS)
+    expected = al.ablate(model, IDS, "edge", exact=0, wiring=wiring)
+    layer = model.steps[1].fn.up
+    layer.forward = lambda x: AddsIntoGrad.apply(x, layer)
+    layer.weight.grad = torch.ones_like(layer.weight)
+    close(al.ablate(model, IDS, "edge", exact=0, wiring=wiring)["estimate"], expected["estimate"])
+    assert (layer.weight.grad == 1).all()
+
+
+def test_layers_that_are_always_checkpointed_give_the_same_estimates():
+    model = gpt2().double()
+    expected = al.ablate(model, IDS, "edge", exact=0)
+    for layer in model.transformer.h:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    close(al.ablate(model, IDS, "edge", exact=0)["estimate"], expected["estimate"])
 
 
 def test_a_reader_on_the_stream_itself_is_refused():
@@ -224,6 +292,7 @@ def test_what_cannot_be_done_is_named(make, options, cause):
         al.ablate(make(), IDS, **options)
 
 
+@pytest.mark.slow
 def test_results_are_stored_with_their_run_and_survive_a_resume(tmp_path):
     model, path = ours(), tmp_path / "run.zarr"
 
@@ -234,11 +303,11 @@ def test_results_are_stored_with_their_run_and_survive_a_resume(tmp_path):
     record(0)
     results = {"ablation-edge-zero": al.ablate(model, IDS, "edge"), "ablation-alpha": al.ablate(model, IDS, "alpha")}
     for result in results.values():
-        al.save_ablation(result, path)
+        al.save_ablation(result, path, step=0)
     record(5)
-    al.save_ablation(results["ablation-alpha"], path)
+    al.save_ablation(results["ablation-alpha"], path, step=5)
     with pytest.raises(al.OccupiedError, match="step 5 already"):
-        al.save_ablation(results["ablation-alpha"], path)
+        al.save_ablation(results["ablation-alpha"], path, step=5)
     with pytest.raises(al.InputError, match="another model"):
         al.save_ablation(al.ablate(gpt2(), IDS), path)
     with pytest.raises(al.InputError, match="another model"):
@@ -255,6 +324,23 @@ def test_results_are_stored_with_their_run_and_survive_a_resume(tmp_path):
     al.save_run({0: al.capture(ours(seed=1), IDS)}, tmp_path / "other.zarr")
     with pytest.raises(al.InputError, match="other weights"):
         al.save_ablation(results["ablation-alpha"], tmp_path / "other.zarr")
+
+
+@pytest.mark.slow
+def test_a_result_goes_to_the_recorded_step_that_had_its_weights(tmp_path):
+    model, path = ours(), tmp_path / "run.zarr"
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with al.Recorder(model, path, every=1) as recorder:
+        for step in range(3):
+            if step == 1:
+                result = al.ablate(model, IDS)
+            with recorder.step(step):
+                losses(model(IDS)).mean().backward()
+            optimizer.step()
+    al.save_ablation(result, path)
+    assert al.open_run(path)["ablation-source-zero"]["step"].values.tolist() == [1]
+    with pytest.raises(al.InputError, match="other weights"):
+        al.save_ablation(al.ablate(ours(seed=1), IDS, "block"), path)
 
 
 @pytest.mark.parametrize("name", ["block", "mhc", "gpt2", "gemma", "phi", "granite", "cohere", "fused", "pos"])
@@ -281,7 +367,9 @@ def test_each_logit_share_is_the_sources_part_through_the_frozen_norm():
     record = al.capture(model, IDS, per_token=True)
     rows = model.lm_head.weight[record["token_predicted_id"].values].detach()
     scale = (sum(sources).var(-1, correction=0, keepdim=True) + norm.eps).rsqrt()
-    parts = [((it - it.mean(-1, keepdim=True)) * scale * norm.weight.detach() * rows).sum(-1) for it in sources]
+    parts = [
+        ((source - source.mean(-1, keepdim=True)) * scale * norm.weight.detach() * rows).sum(-1) for source in sources
+    ]
     close(record["token_logit_share"], torch.stack(parts, 1))
     close(record["token_logit_bias"], rows @ norm.bias.detach())
 

@@ -26,7 +26,7 @@ def by_hand(model, handle, ids, size):
     """GPT-2's own modules, copied before the retrofit, in the paper's loop."""
     body = model.transformer
     sources = [body.wte(ids) + body.wpe.weight[: ids.shape[1]]]
-    steps = [it for layer in body.h for it in ((layer.ln_1, layer.attn), (layer.ln_2, layer.mlp))]
+    steps = [step for layer in body.h for step in ((layer.ln_1, layer.attn), (layer.ln_2, layer.mlp))]
     for (norm, sublayer), reader in zip([*steps, (body.ln_f, model.lm_head)], handle.depth.readers, strict=True):
         blocks = torch.stack([sources[0], *(sum(sources[at : at + size]) for at in range(1, len(sources), size))])
         alpha = (F.rms_norm(blocks, [48], reader.key_gain, 1e-6) @ reader.query).softmax(0)
@@ -39,7 +39,7 @@ def by_hand(model, handle, ids, size):
 def gradients(model, *losses):
     model.zero_grad()
     sum(losses).backward()
-    return {name: it.grad.clone() for name, it in model.named_parameters()}
+    return {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
 
 
 @pytest.mark.parametrize("block_size", [1, 3])
@@ -50,7 +50,8 @@ def test_it_is_the_papers_model_and_reports_its_alpha(block_size):
     logits, alpha = by_hand(original, handle, tokens(), block_size)
     torch.testing.assert_close(model(tokens()).logits, logits, rtol=0, atol=1e-12)
     actual, expected = (
-        torch.autograd.grad(it.sin().sum(), list(handle.parameters())) for it in (model(tokens()).logits, logits)
+        torch.autograd.grad(output.sin().sum(), list(handle.parameters()))
+        for output in (model(tokens()).logits, logits)
     )
     torch.testing.assert_close(actual, expected)
     record = al.capture(model, tokens())
@@ -117,12 +118,13 @@ def test_generation_with_a_cache_equals_the_forward_pass():
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # dynamo's own, at a graph break
 @pytest.mark.parametrize("how", ["layers", "whole model", "compiled"])
+@pytest.mark.slow
 def test_checkpointing_keeps_every_gradient_of_two_passes_in_one_backward(how):
     model = gpt2(dropout=0.1).train()
     with_random_queries(model)
     batches = [tokens(seed=1), tokens(seed=2)]
     torch.manual_seed(1)
-    expected = gradients(model, *(next_token_loss(model, it) for it in batches))
+    expected = gradients(model, *(next_token_loss(model, ids) for ids in batches))
     run = model
     if how == "whole model":
         run = lambda ids: checkpoint(lambda: model(ids).logits, use_reentrant=False)  # noqa: E731
@@ -130,7 +132,7 @@ def test_checkpointing_keeps_every_gradient_of_two_passes_in_one_backward(how):
         model.activation_checkpointing_enable({"use_reentrant": False})
         run = torch.compile(model, backend="eager") if how == "compiled" else model
     torch.manual_seed(1)
-    torch.testing.assert_close(gradients(model, *(next_token_loss(run, it) for it in batches)), expected)
+    torch.testing.assert_close(gradients(model, *(next_token_loss(run, ids) for ids in batches)), expected)
 
 
 def test_reentrant_checkpointing_is_refused_by_name():
@@ -162,18 +164,19 @@ def test_queries_are_saved_and_loaded_and_it_is_undone(tmp_path):
     assert model.state_dict().keys() == original.state_dict().keys()
     assert model.config.to_dict() == original.config.to_dict()
     assert hooks_on(model) == [] and "alpha" not in al.capture(model, tokens())
-    for it in copies:
-        torch.testing.assert_close(it(tokens()).logits, expected)
-        it.attnres_retrofit.remove()
-        torch.testing.assert_close(it(tokens()).logits, original(tokens()).logits)
+    for twin in copies:
+        torch.testing.assert_close(twin(tokens()).logits, expected)
+        twin.attnres_retrofit.remove()
+        torch.testing.assert_close(twin(tokens()).logits, original(tokens()).logits)
 
 
 @pytest.mark.parametrize("shard_size", ["1GB", "20KB"])
+@pytest.mark.slow
 def test_trainer_tunes_the_queries_and_its_saved_model_loads_with_them(tmp_path, shard_size):
     model = gpt2().requires_grad_(False)
     al.retrofit(model, 2)
     settings = {"max_steps": 4, "learning_rate": 0.05, "use_cpu": True, "save_strategy": "no", "report_to": []}
-    rows = [{"input_ids": it, "labels": it} for it in tokens(8, 6)]
+    rows = [{"input_ids": row, "labels": row} for row in tokens(8, 6)]
     callback = al.TrainerCallback(tmp_path / "run.zarr", every=3)
     args = transformers.TrainingArguments(tmp_path, disable_tqdm=True, **settings)
     transformers.Trainer(model, args, train_dataset=rows, callbacks=[callback]).train()
@@ -186,6 +189,7 @@ def test_trainer_tunes_the_queries_and_its_saved_model_loads_with_them(tmp_path,
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+@pytest.mark.slow
 def test_pretrained_models_keep_their_loss(pretrained, name):
     model = pretrained(name).float()
     ids = torch.tensor([model.tokenizer.encode(DEFAULT_TEXT)])

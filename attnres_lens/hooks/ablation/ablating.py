@@ -20,6 +20,7 @@ from attnres_lens.hooks.capture import capture, find_wiring
 from attnres_lens.hooks.core import sharding
 from attnres_lens.hooks.core.calls import unwrap
 from attnres_lens.hooks.core.inputs import Inputs, prepare
+from attnres_lens.hooks.core.model_state import attributes_kept
 from attnres_lens.hooks.core.wiring import Wiring
 from attnres_lens.schema import ABLATION, listed
 
@@ -38,6 +39,7 @@ def ablate(
     tokenizer: Any = None,
     loss: SequenceLoss | None = None,
     wiring: Wiring | None = None,
+    stack: str | None = None,
 ) -> xr.Dataset:
     """Take away one part of the mixing at a time, and measure how the loss changes. The model is left as it was.
 
@@ -55,6 +57,7 @@ def ablate(
         tokenizer: Anything with `encode` and `decode`. By default it is the model's own.
         loss: `loss(output, inputs)`, as in `capture`. If it returns one value for each sequence, there are intervals.
         wiring: The readers and sources. By default they are found by measurement.
+        stack: Of an encoder-decoder, the "encoder" or the "decoder", which is the default.
 
     Returns:
         A dataset with each part's `loss_change`, its 95% interval and its `weight`, and the unedited `loss`.
@@ -67,16 +70,32 @@ def ablate(
     model = unwrap(model)
     if sharding.is_sharded(model):
         raise InputError("A model that is sharded by FSDP cannot be ablated. Load its checkpoint in one process.")
-    wiring = find_wiring(model, inputs, tokenizer=tokenizer, wiring=wiring)
+    wiring = find_wiring(model, inputs, tokenizer=tokenizer, wiring=wiring, stack=stack)
     _check_model_allows(wiring, by, how)
     record = capture(model, inputs, tokenizer=tokenizer, grads=False, wiring=wiring)
-    trials = AblationTrials(model, wiring, prepare(model, inputs, tokenizer), loss)
+    with attributes_kept(model):
+        trials = AblationTrials(model, wiring, prepare(model, inputs, tokenizer), loss)
+        return _ablate(trials, record, by, how, exact)
 
-    is_explained = not (record["unexplained"] > 3 * record["unexplained_limit"]).any()
+
+def _ablate(
+    trials: AblationTrials,
+    record: xr.Dataset,
+    by: AblatedPart,
+    how: Replacement,
+    exact: int | Sequence[tuple[str, str]],
+) -> xr.Dataset:
+    """Plan the edits, run them and label the results. `record` is that of the unedited model."""
+    has_unexplained_reader = (record["unexplained"] > 3 * record["unexplained_limit"]).any()
+    # A record also explains a stream that goes through norms, but an edit cannot rebuild that from the sources.
+    is_explained = not has_unexplained_reader and trials.is_explained is not False
     edits_readers = by in ("edge", "alpha") or how == "renormalise"
     if edits_readers:
         if not is_explained:
-            raise InputError("The sources do not explain every reader, so only whole sources can be taken away.")
+            raise InputError(
+                "The sources do not explain every reader as their plain weighted sum, so only whole sources can be "
+                "taken away. Use by='source' or by='block'."
+            )
         trials.require_separate_readers()
 
     if by == "edge":
@@ -128,7 +147,7 @@ def _warn_of_missing(plan: AblationPlan, loss_change: np.ndarray) -> None:
             f"There is no value for {listed(missing)}: the loss is not finite, a coefficient that the edit needs "
             "cannot be known in this dtype, or the wiring's tap is on a copy that the stream does not use.",
             LensWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
 
 
@@ -146,6 +165,7 @@ def _labelled(values: dict[str, Any], plan: AblationPlan, record: xr.Dataset) ->
         "model": record.attrs["model"],
         "data": record.attrs["data"],
         "fingerprint": record["fingerprint"].item(),
+        "sample_fingerprint": record["sample_fingerprint"].item(),
         "blocks": record["source_block"].values.tolist(),
     }
     return xr.Dataset(variables, {**plan.labels, **shared_coords}, attrs)

@@ -18,7 +18,6 @@ from attnres_lens.hooks.core.model_state import preserve_model_state
 from attnres_lens.hooks.core.taps import Taps
 from attnres_lens.hooks.core.tensors import at_least_float32, from_batch_first, to_batch_first
 from attnres_lens.hooks.core.wiring import Reader, Source, Tap, Wiring
-from attnres_lens.hooks.measure.sampling import Grid
 from attnres_lens.hooks.measure.solver import rounding_limit, solve
 
 CHECKED_TOKENS = 16
@@ -35,18 +34,34 @@ class MixingEdit:
 
 
 class EditedPass:
-    """One run of the model under an edit. Padding is never changed, and the model is left as it was."""
+    """One run of the model under an edit. Padding is never changed, and the model is left as it was.
+
+    Args:
+        model: The model, without wrappers.
+        wiring: Its full table of readers and sources.
+        call: Its input.
+        is_real: Which of the stream's tokens are not padding.
+        edit: What to change.
+        grads: Build the graph for a backward pass.
+    """
 
     output: Any
     """What the model returned."""
     sources: list[TokenVectors]
     """Every source, as the edit left it."""
 
-    def __init__(self, model: nn.Module, wiring: Wiring, call: Call, edit: MixingEdit, grads: bool = False) -> None:
-        self._model, self._wiring, self._call, self._edit = model, wiring, call, edit
+    def __init__(
+        self,
+        model: nn.Module,
+        wiring: Wiring,
+        call: Call,
+        is_real: Bool[Tensor, "batch pos"],
+        edit: MixingEdit,
+        grads: bool,
+    ) -> None:
+        self._model, self._wiring, self._is_real, self._edit = model, wiring, is_real, edit
         self.sources = []
         self._reported_alphas: dict[int, Tensor] = {}
-        self._is_real: Bool[Tensor, "batch pos"] | None = None
         # An activation checkpoint recomputes its layer without these hooks, so it must not see what they save.
         taps = Taps(model, wiring, self._see, guard=_outside_checkpoints, sources_first=True)
         # The input may be the embedding itself, which is replaced in place.
@@ -72,8 +87,6 @@ class EditedPass:
         return None if math.isnan(unexplained) else unexplained < 3 * self._rounding_limit
 
     def _see(self, index: int, tap: Tap, tensor: Tensor) -> Tensor | None:
-        if self._is_real is None:
-            self._is_real = Grid.of(self._call, tensor.shape[:-1].numel(), tensor.device, 0).real
         if isinstance(tap, Reader):
             return self._see_reader(index, tap, tensor)
         if isinstance(tap, Source):
@@ -117,19 +130,16 @@ class EditedPass:
         )
 
     def _batch_first(self, tap: Tap, tensor: Tensor) -> Float[Tensor, "batch pos d"]:
-        assert self._is_real is not None
         if tensor.numel() % self._is_real.numel():
             raise WiringError(f"{tap.name} ({tap.module}) has shape {tuple(tensor.shape)}, which is not the stream's.")
         return to_batch_first(tensor, self._is_real.shape, tap.pos_first)
 
     def _real_tokens(self, tap: Tap, tensor: Tensor) -> TokenVectors:
-        assert self._is_real is not None
         all_tokens = self._batch_first(tap, tensor.detach()).to(self._is_real.device)
         return at_least_float32(all_tokens[self._is_real])
 
     def _with_real_tokens(self, tap: Tap, tensor: Tensor, tokens: Tensor) -> Tensor:
         """Return a copy of `tensor` that holds `tokens` everywhere but in its padding."""
-        assert self._is_real is not None
         is_real = self._is_real.to(tensor.device)
         changed = self._batch_first(tap, tensor).index_put((is_real,), tokens.to(tensor))
         return from_batch_first(changed, tensor.shape, tap.pos_first)

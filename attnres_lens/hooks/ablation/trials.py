@@ -13,9 +13,13 @@ from attnres_lens.errors import InputError, WiringError
 from attnres_lens.hooks.ablation.embedding import tap_embedding_where_made
 from attnres_lens.hooks.ablation.passes import EditedPass, MixingEdit
 from attnres_lens.hooks.ablation.reader_state import ReaderState, TokenVectors
+from attnres_lens.hooks.core.calls import Call
+from attnres_lens.hooks.core.compiling import exact_flex_attention
 from attnres_lens.hooks.core.inputs import IGNORED, Batch, default_loss, next_token_loss
 from attnres_lens.hooks.core.model_state import preserve_model_state
 from attnres_lens.hooks.core.wiring import Wiring
+from attnres_lens.hooks.measure.collecting import Collector
+from attnres_lens.hooks.measure.options import MeasureOptions
 from attnres_lens.hooks.measure.probing import FLOAT16_SCALES
 
 #: Takes the model's output and its inputs. It returns one value, or one for each sequence.
@@ -35,11 +39,13 @@ class AblationTrials:
 
     def __init__(self, model: nn.Module, wiring: Wiring, batch: Batch, loss: SequenceLoss | None) -> None:
         self._model, self.wiring, self._batch, self._own_loss = model, wiring, batch, loss
+        self._is_real, self._in_float16 = _survey_stream(model, wiring, batch.call)
         self._wiring_to_edit_embedding = tap_embedding_where_made(model, wiring, batch.call)
         self.reader_states: list[ReaderState] = []
         unedited = self._run(MixingEdit(reader=self.reader_states.append))
         self.sources = unedited.sources
-        self._was_explained = unedited.is_explained()
+        self.is_explained = unedited.is_explained()
+        """Whether the last reader is a weighted sum of the sources as they were made, or None if that is unknown."""
         sums, counts = self._losses(unedited.output)
         self._sums, self._counts = _as_array(sums), _as_array(counts)
         self.loss = float(self._sums.sum() / self._counts.sum())
@@ -48,7 +54,7 @@ class AblationTrials:
     def loss_change(self, edit: MixingEdit) -> LossChange:
         """Return the change in loss under an edit, or NaN if the edit did not reach the stream."""
         edited = self._run(edit)
-        if edit.sources and self._was_explained and edited.is_explained() is False:
+        if edit.sources and self.is_explained and edited.is_explained() is False:
             return LossChange(math.nan)  # the tap is on a copy, and the stream kept the old values
         sums, _ = self._losses(edited.output)
         changes = _as_array(sums) - self._sums
@@ -66,14 +72,13 @@ class AblationTrials:
             offsets.append(torch.zeros_like(state.seen, requires_grad=True))
             return offsets[-1]
 
-        in_float16 = any(parameter.dtype == torch.float16 for parameter in self._model.parameters())
         # The backward pass is inside too, since some layers write to their weights' `.grad` in it.
-        with preserve_model_state(self._model):
+        with preserve_model_state(self._model), exact_flex_attention():
             edited = self._run(MixingEdit(reader=add_zeros), grads=True)
             sums, counts = self._losses(edited.output)
             loss = sums.sum() / counts.sum()
-            for scale in FLOAT16_SCALES if in_float16 else (1.0,):
-                grads = torch.autograd.grad(loss * scale, offsets, retain_graph=in_float16, allow_unused=True)
+            for scale in FLOAT16_SCALES if self._in_float16 else (1.0,):
+                grads = torch.autograd.grad(loss * scale, offsets, retain_graph=self._in_float16, allow_unused=True)
                 if all(grad is None or grad.isfinite().all() for grad in grads):
                     break
         return [
@@ -100,7 +105,7 @@ class AblationTrials:
 
     def _run(self, edit: MixingEdit, grads: bool = False) -> EditedPass:
         wiring = self._wiring_to_edit_embedding if 0 in edit.sources else self.wiring
-        return EditedPass(self._model, wiring, self._batch.call, edit, grads)
+        return EditedPass(self._model, wiring, self._batch.call, self._is_real, edit, grads)
 
     def _losses(self, output: Any) -> tuple[Tensor, Tensor]:
         """Return each sequence's summed loss and its number of terms. A loss that is one number gives one pair."""
@@ -129,6 +134,19 @@ class AblationTrials:
         if getattr(getattr(self._model, "config", None), "is_encoder_decoder", False):
             return False  # its labels belong to the decoder's tokens, and are shifted already
         return hasattr(self._model, "can_generate") and self._model.can_generate()  # type: ignore[operator]
+
+
+def _survey_stream(model: nn.Module, wiring: Wiring, call: Call) -> tuple[Tensor, bool]:
+    """Return which of the stream's tokens are real, and whether the model computes in float16, as a record sees them.
+
+    The call's own mask may be of other tokens, as it is for the decoder of an encoder-decoder.
+    """
+    collector = Collector(model, wiring, MeasureOptions(grads=False, tokens=1))
+    with preserve_model_state(model), torch.no_grad(), collector.attached():
+        forward_pass = collector.begin(call)
+        model(*call.args, **call.kwargs)
+        collector.end()
+    return forward_pass.grid.real, torch.float16 in forward_pass.dtypes
 
 
 def _as_array(tensor: Tensor) -> np.ndarray:
