@@ -14,8 +14,8 @@ from attnres_lens.store.root import read_root
 POLL_SECONDS = 6  # each refresh takes a second or two of a core that the training may need
 OPEN_RUNS = 128
 
-Stamp = tuple[int, int] | None
-Stamps = dict[str, tuple[Path, Stamp]]
+LastCommit = tuple[int, int] | None
+LastCommits = dict[str, tuple[Path, LastCommit]]
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Folder:
     """The runs of a folder, as of one look at it."""
 
     path: Path
-    stamps: Stamps
+    stamps: LastCommits
     covers: dict[str, xr.DataTree]
     """Each run's attributes without its arrays, the oldest run first."""
     problems: dict[str, str] = field(default_factory=dict)
@@ -60,24 +60,24 @@ def refresh_on_change(folder: Folder) -> None:
         st.rerun()
 
 
-def _stamps(path: Path) -> Stamps:
+def _stamps(path: Path) -> LastCommits:
     runs = store.find_runs(path) if path.is_dir() else {}
     return {name: (run, store.last_commit(run)) for name, run in runs.items()}
 
 
 @st.cache_resource(max_entries=2000, show_spinner=False)
-def _cover(path: str, stamp: Stamp) -> xr.DataTree:
+def _cover(path: str, stamp: LastCommit) -> xr.DataTree:
     attrs, _ = read_root(Path(path))
     return xr.DataTree(xr.Dataset(attrs={key: value for key, value in attrs.items() if key != "wiring"}))
 
 
 @st.cache_resource(max_entries=OPEN_RUNS, show_spinner=False)
-def _open(path: str, stamp: Stamp) -> xr.DataTree:
+def _open(path: str, stamp: LastCommit) -> xr.DataTree:
     run = store.open_run(path)
     run.encoding["stamp"] = stamp
     return run
 
 
 @st.cache_resource(max_entries=OPEN_RUNS, show_spinner=False)
-def _labelled(path: str, stamp: Stamp) -> xr.DataTree:
+def _labelled(path: str, stamp: LastCommit) -> xr.DataTree:
     return with_all_labels(_open(path, stamp))
