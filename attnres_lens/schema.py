@@ -168,6 +168,9 @@ VARIABLES: dict[str, Definition] = {
     "token_predicted_text": _define("token", "predicted token", "That token as text; empty without a tokenizer."),
     "token_id": _define("token", "token id", "The token's id; −1 where the input has none."),
     "token_text": _define("token", "token text", "The token as text; empty without a tokenizer."),
+    "token_kind": _define("token", "kind of token", "In an image: class, register or patch."),
+    "token_row": _define("token", "row of the patch", "From the image's top; −1 for a token that is no patch."),
+    "token_column": _define("token", "column of the patch", "From the image's left; −1 for a token that is no patch."),
     "token_position": _define("token", "position", "Place among its sequence's real tokens; −1 in an unused slot."),
     "token_sequence": _define("token", "sequence", "Which sequence of the step the token is in; −1 in an unused slot."),
 }

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,8 @@ from attnres_lens.errors import InputError, LensWarning
 from attnres_lens.hooks.core import parameters
 from attnres_lens.hooks.core.calls import Call, unwrap
 from attnres_lens.hooks.core.inputs import Inputs, find_tokenizer, prepare
+from attnres_lens.hooks.core.losses import is_encoder_decoder
+from attnres_lens.hooks.core.media import is_media
 from attnres_lens.hooks.core.wiring import Wiring
 from attnres_lens.hooks.discovery.resolution import declared, resolve
 from attnres_lens.hooks.discovery.wiring_cache import remembered_wiring
@@ -21,6 +24,7 @@ from attnres_lens.hooks.measure import provenance
 from attnres_lens.hooks.measure.complaints import complaints
 from attnres_lens.hooks.measure.labelling import label
 from attnres_lens.hooks.measure.options import MeasureOptions
+from attnres_lens.hooks.measure.patches import PatchGrid
 from attnres_lens.hooks.measure.probing import probe
 from attnres_lens.hooks.measure.statistics import OwnStatistics, StatisticTable
 from attnres_lens.hooks.measure.transfer import value_to_host
@@ -50,7 +54,8 @@ def capture(
 
     Args:
         model: Any `nn.Module`.
-        inputs: Text or a list of texts, token ids, a tensor, or a mapping of the model's keyword arguments.
+        inputs: Text or a list of texts, token ids, PIL images, waveforms, a tensor, or a mapping of the model's
+            keyword arguments.
         per_token: Also keep each sampled token's mixing matrix, with its id, text and position.
         tokenizer: Anything with `encode` and `decode`; by default the model's own.
         grads: Take gradients of the loss.
@@ -65,10 +70,12 @@ def capture(
     """
     model = unwrap(model)
     tokenizer = find_tokenizer(model, inputs) if tokenizer is None else tokenizer
+    # A model of images or sound has no default loss, unless it writes text.
+    has_loss = loss is not None or is_encoder_decoder(model) or not is_media(model, inputs)
     options = MeasureOptions(
         per_token=per_token,
         tokenizer=tokenizer,
-        grads=grads,
+        grads=grads and has_loss,
         tokens=tokens,
         seed=seed,
         loss=loss,
@@ -77,6 +84,11 @@ def capture(
     wiring = declared(model, wiring)
     batch = prepare(model, inputs, tokenizer)
     wiring = _resolved(model, batch.call, wiring, stack)
+    attrs = provenance.describe(model, options, provenance.describe_data(batch.call, inputs))
+    patches = None if wiring.stack == "decoder" else PatchGrid.of(model, batch.call)
+    if patches is not None and patches.rows * patches.columns * batch.call.batch <= tokens:
+        # All patches are wanted, so the class token must not take the place of one.
+        options = replace(options, tokens=tokens + patches.most_other_tokens * batch.call.batch)
     measured = value_to_host(probe(model, [batch], wiring, options))()
     for failure in measured.measurement.failed_statistics.values():
         raise InputError(failure)
@@ -85,8 +97,7 @@ def capture(
         "fingerprint": np.array(parameters.fingerprint(model), object),
         "sample_fingerprint": np.array(parameters.sample_fingerprint(model), object),
     }
-    attrs = provenance.describe(model, options, provenance.describe_data(batch.call, inputs))
-    record = label(measured, options, fingerprints, attrs)
+    record = label(measured, options, fingerprints, attrs, patches)
     for complaint in complaints(record, measured.measurement, options).values():
         warnings.warn(complaint, LensWarning, stacklevel=3)
     return record

@@ -69,7 +69,10 @@ def test_every_variable_equals_the_formula_in_float64(residual, block_size, wiri
     assert record["unexplained"].max() < 1e-9
     assert record["token_id"].values.tolist() == ids.flatten().tolist()
     assert record["token_position"].values.tolist() == [0, 1, 2, 3, 4] * 2
-    assert set(record.data_vars) == set(VARIABLES) - {name for name in VARIABLES if name.startswith("train_")}
+    of_images = {"token_kind", "token_row", "token_column"}
+    assert set(record.data_vars) == set(VARIABLES) - of_images - {
+        name for name in VARIABLES if name.startswith("train_")
+    }
     assert all(it.attrs["long_name"] and it.attrs["definition"] for it in record.variables.values())
 
 

@@ -52,6 +52,7 @@ def test_a_step_with_cuda_graphs_stays_compiled(path, how):
     def run(recorded):
         torch.compiler.reset()
         model, graphs, runs = gpt2(), [], []
+        model.loss_type = "ForCausalLM"  # or else it logs a warning, which cannot be compiled
         options = {"backend": counting_backend(graphs, runs, "cudagraphs"), "fullgraph": True}
         called = torch.compile(model, **options) if how == "wrapper" else model
         for module in {"wrapper": [], "in place": [model], "each layer": model.transformer.h}[how]:
@@ -126,5 +127,7 @@ def test_flex_attention_stays_compiled_and_its_learned_slopes_get_their_gradient
     assert al.open_run(path).attrs["replayed"] == "FlexAttention"
     captured = al.capture(model, BATCH)
     assert captured["model_grad_norm"] == pytest.approx(grad_norm(twin), rel=1e-6)
+    own = [twin[2].slope, *twin[2].qkv.parameters(), *twin[2].out.parameters()]
+    assert captured["param_grad_norm"][2] == pytest.approx(grad_norm(nn.ParameterList(own)), rel=1e-5)
     for step in range(2):
         assert_same_record(al.open_run(path)["depth"].to_dataset().sel(step=step), captured)

@@ -1,29 +1,44 @@
-"""From what a user passes (text, token ids, a tensor or keyword arguments) to a call of the model and its loss."""
+"""From what a user passes (text, token ids, images, sound, a tensor or keyword arguments) to a call of the model."""
 
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from attnres_lens.errors import InputError
-from attnres_lens.hooks.core.calls import Call, pick
+from attnres_lens.hooks.core import media
+from attnres_lens.hooks.core.calls import Call
+from attnres_lens.hooks.core.losses import IGNORED, Batch, default_loss, is_encoder_decoder, next_token_loss, targets_of  # noqa: F401
+from attnres_lens.hooks.core.model_state import preserve_model_state
 from attnres_lens.text import require_characters
 
-IGNORED = -100
+#: A model that has heard or seen its input writes at most this many tokens, on which its decoder is then measured.
+MAX_WRITTEN_TOKENS = 64
 
 #: A model's structure shows on any tokens, and these are in every vocabulary.
 SMALL_IDS = tuple(range(1, 13))
 
+PER_TOKEN_INPUTS = (
+    "input_ids",
+    "attention_mask",
+    "labels",
+    "position_ids",
+    "token_type_ids",
+    "decoder_input_ids",
+    "decoder_attention_mask",
+)
+DECODER_INPUTS = ("labels", "decoder_input_ids", "decoder_inputs_embeds")
+
+#: PIL images, and lists of images or of waveforms, are taken too.
 Inputs = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]] | Tensor | np.ndarray | Mapping[str, Any]
 
 
 def find_tokenizer(model: nn.Module, inputs: Any) -> Any:
-    """The model's own tokenizer. For text and a bare Hugging Face model, the one published with it."""
+    """Return the model's own tokenizer or, for text and a bare Hugging Face model, the one published with it."""
     tokenizer = getattr(model, "tokenizer", None)
     if tokenizer is not None or not is_text(inputs):
         return tokenizer
@@ -32,7 +47,7 @@ def find_tokenizer(model: nn.Module, inputs: Any) -> Any:
 
 
 def published_tokenizer(name: str, **options: Any) -> Any:
-    """The tokenizer saved with a Hugging Face model; None if it has none."""
+    """Return the tokenizer saved with a Hugging Face model, or None if it has none."""
     from transformers import AutoTokenizer
 
     try:
@@ -44,29 +59,21 @@ def published_tokenizer(name: str, **options: Any) -> Any:
 
 
 def is_text(inputs: Any) -> bool:
+    """Return whether the input is a text or a list of texts."""
     return isinstance(inputs, str) or (isinstance(inputs, list | tuple) and all(isinstance(row, str) for row in inputs))
 
 
-@dataclass(frozen=True)
-class Batch:
-    """An input that has been checked, so that using it again needs no look at its values."""
-
-    call: Call
-    given: Any
-    """The inputs as a `loss=` function receives them."""
-    targets: Tensor | None
-    largest_target: int
-
-
 def prepare(model: nn.Module, inputs: Inputs, tokenizer: Any = None) -> Batch:
-    """The input on the model's device and in its dtype."""
+    """Return the checked input, on the model's device and in its dtype."""
     tokenizer = find_tokenizer(model, inputs) if tokenizer is None else tokenizer
-    given = _as_tensors(inputs, tokenizer)
-    parameter = next((weight for weight in model.parameters() if weight.is_floating_point()), torch.empty(0))
+    given = media.processed(model, inputs) if media.is_media(model, inputs) else _as_tensors(inputs, tokenizer)
+    # Quantised weights have one byte a value, and do not say what the model computes in.
+    floats = (weight for weight in model.parameters() if weight.is_floating_point() and weight.element_size() > 1)
+    dtype, device = next(floats, torch.empty(0)).dtype, device_of(model)
 
     def place(tensor: Tensor) -> Tensor:
         tensor = tensor.clone() if tensor.is_inference() else tensor.detach()
-        return tensor.to(parameter.device, parameter.dtype if tensor.is_floating_point() else None)
+        return tensor.to(device, dtype if tensor.is_floating_point() else None)
 
     if isinstance(given, Tensor):
         given = place(given)
@@ -74,15 +81,58 @@ def prepare(model: nn.Module, inputs: Inputs, tokenizer: Any = None) -> Batch:
     else:
         given = Call((), given).map(place).kwargs
         call = _token_call(model, given) if given.get("input_ids") is not None else Call.of(model, (), given)
+    if call.ids is not None:
+        check_ids(model, call.ids, call.mask, is_packed=call.restarts is not None and bool(call.restarts.any()))
+    labels = given.get("labels") if isinstance(given, Mapping) else None
+    has_decoder_input = any(call.kwargs.get(name) is not None for name in DECODER_INPUTS)
+    if is_encoder_decoder(model) and not has_decoder_input:
+        call, labels = _with_decoder_input(model, call)
     try:
         inspect.signature(model.forward).bind(*call.args, **call.kwargs)
     except TypeError as error:
         takes = ", ".join(inspect.signature(model.forward).parameters)
         raise InputError(f"The input does not fit the model's forward({takes}): {error}.") from None
-    if call.ids is not None:
-        check_ids(model, call.ids, call.mask, is_packed=call.restarts is not None and bool(call.restarts.any()))
-    targets = _targets(call, given)
+    targets = targets_of(model, call, labels)
     return Batch(call, given, targets, IGNORED if targets is None else int(targets.max()))
+
+
+def _with_decoder_input(model: Any, call: Call) -> tuple[Call, Tensor | None]:
+    """Give an encoder-decoder's decoder something to read, and return what it should predict.
+
+    After text, that is the same text again. After sound or an image, it is what the model itself writes.
+    """
+    start = getattr(model.config, "decoder_start_token_id", None)
+    if start is None or (call.ids is None and not hasattr(model, "generate")):
+        raise InputError("This encoder-decoder needs an input for its decoder. Give decoder_input_ids or labels too.")
+    if call.ids is not None:
+        tokens, real = call.ids, torch.ones_like(call.ids, dtype=torch.bool) if call.mask is None else call.mask
+    else:
+        tokens, real = _written_by(model, call, start)
+    decoder_ids = torch.cat([torch.full_like(tokens[:, :1], start), tokens[:, :-1]], dim=1)
+    kwargs = {
+        **call.kwargs,
+        "decoder_input_ids": decoder_ids,
+        "decoder_attention_mask": real.long(),
+        "use_cache": False,
+    }
+    return replace(call, kwargs=kwargs), tokens.masked_fill(~real, IGNORED)
+
+
+def _written_by(model: Any, call: Call, start: int) -> tuple[Tensor, Tensor]:
+    """Return the model's greedy output with its special tokens, and which of them come before its end."""
+    room = getattr(model.config, "max_target_positions", None) or MAX_WRITTEN_TOKENS
+    settings = {"max_length": min(MAX_WRITTEN_TOKENS, room), "do_sample": False, "num_beams": 1}
+    with preserve_model_state(model), torch.no_grad():
+        written = model.generate(*call.args, **call.kwargs, **settings, return_dict_in_generate=True).sequences
+    tokens = written[:, 1:] if (written[:, 0] == start).all() else written
+    ends = torch.isin(tokens, torch.tensor(model.generation_config.eos_token_id or [], device=tokens.device))
+    return tokens, ends.cumsum(dim=1) - ends.long() == 0
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """Return the device of the first parameter that has not been offloaded."""
+    devices = [parameter.device for parameter in model.parameters()] or [torch.device("cpu")]
+    return next((device for device in devices if device.type != "meta"), devices[0])
 
 
 def _are_ids(tensor: Tensor) -> bool:
@@ -91,9 +141,8 @@ def _are_ids(tensor: Tensor) -> bool:
 
 def _as_tensors(inputs: Any, tokenizer: Any) -> Tensor | Mapping[str, Any]:
     if isinstance(inputs, Mapping):
-        rectangular = ("input_ids", "attention_mask", "labels", "position_ids", "token_type_ids")
         return {
-            name: _tensor(value, name) if name in rectangular and value is not None else value
+            name: _tensor(value, name) if name in PER_TOKEN_INPUTS and value is not None else value
             for name, value in inputs.items()
         }
     if isinstance(inputs, str | list | tuple) and not len(inputs):
@@ -163,6 +212,7 @@ def _token_call(model: nn.Module, given: Mapping[str, Any]) -> Call:
 
 
 def vocabulary_size(model: nn.Module) -> int | None:
+    """Return the size that the model's configuration gives, or else that of its largest embedding."""
     tables = [module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)]
     size = getattr(getattr(model, "config", None), "vocab_size", None)
     return size if isinstance(size, int) else max(tables, default=None)
@@ -183,48 +233,3 @@ def check_ids(model: nn.Module, ids: Tensor, mask: Tensor | None, is_packed: boo
         return
     if isinstance(context, int) and 0 < context < length:
         raise InputError(f"The input has {length} tokens, but the model's context is {context}. Shorten or split it.")
-
-
-def _targets(call: Call, given: Any) -> Tensor | None:
-    """Return each token's successor, or its label. It is ignored unless both are real tokens of one document."""
-    labels = given.get("labels") if isinstance(given, Mapping) else None
-    ids = call.ids
-    labels = ids if labels is None else torch.atleast_2d(labels)
-    if ids is None or labels is None or labels.shape != ids.shape:
-        return None
-    targets = labels.long().roll(-1, dims=1)
-    targets[:, -1] = IGNORED
-    if call.mask is not None:
-        targets = targets.masked_fill(~(call.mask & call.mask.roll(-1, dims=1)), IGNORED)
-    if call.restarts is not None:
-        targets = targets.masked_fill(call.restarts.roll(-1, dims=1), IGNORED)
-    return targets
-
-
-def default_loss(output: Any, batch: Batch) -> Tensor:
-    """The model's own loss if it was given labels, or else the mean next-token loss over pairs of real tokens."""
-    if batch.call.kwargs.get("labels") is not None and isinstance(own := getattr(output, "loss", None), Tensor):
-        return own
-    return next_token_loss(output, batch)
-
-
-def logits_of(output: Any) -> Tensor | None:
-    return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", pick(output, ()))
-
-
-def next_token_loss(output: Any, batch: Batch, reduction: str = "mean") -> Tensor:
-    logits, targets = logits_of(output), batch.targets
-    fits = targets is not None and logits is not None and logits.shape[:-1] in (targets.shape, (targets.numel(),))
-    if targets is None or logits is None or not fits or batch.largest_target >= logits.shape[-1]:
-        raise InputError(
-            "Gradients and ablations need a loss, and this model gives no next-token logits as [batch, pos, vocab]. "
-            "Pass loss=lambda output, inputs: ..., or capture with grads=False (--no-grads)."
-        )
-    if batch.largest_target < 0:
-        raise InputError(
-            "The next-token loss needs a sequence of at least two tokens. Give more, or grads=False (--no-grads)."
-        )
-    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return F.cross_entropy(
-        wide.flatten(0, -2), targets.flatten().to(logits.device), ignore_index=IGNORED, reduction=reduction
-    )

@@ -48,12 +48,6 @@ def vector(model: nn.Module, name: str) -> Float[Tensor, " d"]:
     return NamedVector.find(model, name).read()
 
 
-def device_of(model: nn.Module) -> torch.device:
-    """Return the device of the first parameter that has not been offloaded."""
-    devices = [parameter.device for parameter in model.parameters()] or [torch.device("cpu")]
-    return next((device for device in devices if device.type != "meta"), devices[0])
-
-
 def by_source(model: nn.Module, wiring: Wiring) -> list[list[nn.Parameter]]:
     """Return each source's parameters, with a tied one counted once."""
     groups = []

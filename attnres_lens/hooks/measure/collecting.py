@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from attnres_lens.errors import InputError
 from attnres_lens.hooks.core.calls import Call
-from attnres_lens.hooks.core.inputs import IGNORED
+from attnres_lens.hooks.core.losses import IGNORED
 from attnres_lens.hooks.core.model_state import unobserved
 from attnres_lens.hooks.core.taps import Hook, Taps
 from attnres_lens.hooks.core.wiring import Reader, Source, Tap, Wiring

@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from attnres_lens.hooks.core import parameters, sharding
+from attnres_lens.hooks.core.inputs import device_of
 from attnres_lens.hooks.core.parameters import NamedVector
 from attnres_lens.hooks.core.tensors import at_least_float32
 from attnres_lens.hooks.core.wiring import Reader, Wiring
@@ -72,7 +73,7 @@ class WiredParameters:
         self.by_source = parameters.by_source(model, wiring)
         self._head = parameters.of_head(model, self.by_source[1:])
         self._readers = wiring.readers
-        self._device = parameters.device_of(model)
+        self._device = device_of(model)
         query_names = [name for reader in wiring.readers for name in reader.query]
         self._named = {name: NamedVector.find(model, name) for name in [*query_names, *also]}
         self._in_queries = {self._named[name].parameter for name in query_names}

@@ -12,6 +12,7 @@ from attnres_lens.hooks.measure.gradients import GradientNorms
 from attnres_lens.hooks.measure.measurement import Sample
 from attnres_lens.hooks.measure.mixing_rows import mixing_variables
 from attnres_lens.hooks.measure.options import MeasureOptions
+from attnres_lens.hooks.measure.patches import PatchGrid
 from attnres_lens.hooks.measure.results import MeasuredModel
 from attnres_lens.hooks.measure.sampling import PADDING
 from attnres_lens.hooks.measure.token_statistics import statistic_variables_of
@@ -19,7 +20,11 @@ from attnres_lens.schema import EMBED, FINAL, STATS, make_record, statistic_vari
 
 
 def label(
-    measured: MeasuredModel, options: MeasureOptions, further: Mapping[str, Any], attrs: Mapping[str, Any]
+    measured: MeasuredModel,
+    options: MeasureOptions,
+    further: Mapping[str, Any],
+    attrs: Mapping[str, Any],
+    patches: PatchGrid | None = None,
 ) -> xr.Dataset:
     """Make the record.
 
@@ -28,6 +33,7 @@ def label(
         options: How it was measured.
         further: Variables that the caller knows, such as `tokens_seen`.
         attrs: The record's attributes, to which the mask and the wiring are added.
+        patches: How the input is cut up, if it is images.
     """
     measurement = measured.measurement
     wiring, n_tokens = measurement.wiring, int(measurement.tokens.real.sum())
@@ -53,6 +59,13 @@ def label(
     }
     mask = "padding is left out" if measurement.masked else "none, so all tokens count"
     attrs = {**attrs, "mask": mask, "wiring": wiring.to_dict()}
+    if wiring.stack is not None:
+        attrs["stack"] = wiring.stack
+    length = len(measurement.tokens.real) // int(measurement.n_sequences)
+    if patches is not None and patches.fits(length):
+        attrs["patch_grid"] = [patches.rows, patches.columns]
+        if options.per_token:
+            values |= patches.token_variables(values["token_position"], length)
     record = make_record(values, _coordinates(wiring, measurement.n_seen), attrs, options.statistics.definitions)
     for name, statistic in options.statistics.rows.items():
         for variable in statistic_variables(name, statistic.label):

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 from attnres_lens.hooks.core import parameters
 from attnres_lens.hooks.core.calls import pick
-from attnres_lens.hooks.core.inputs import logits_of, vocabulary_size
+from attnres_lens.hooks.core.inputs import vocabulary_size
+from attnres_lens.hooks.core.losses import logits_of
 from attnres_lens.hooks.core.taps import Hook
 from attnres_lens.hooks.core.tensors import at_least_float32, map_tensors
 from attnres_lens.hooks.core.wiring import Reader

@@ -14,7 +14,7 @@ from attnres_lens.hooks.core import sharding
 from attnres_lens.hooks.core.calls import Call
 from attnres_lens.hooks.core.compiling import exact_flex_attention
 from attnres_lens.hooks.core.forward_errors import explain_forward_errors
-from attnres_lens.hooks.core.inputs import Batch, default_loss
+from attnres_lens.hooks.core.losses import Batch, default_loss
 from attnres_lens.hooks.core.model_state import attributes_kept, preserve_model_state
 from attnres_lens.hooks.core.tensors import at_least_float32
 from attnres_lens.hooks.core.wiring import Wiring

@@ -7,7 +7,7 @@ from typing import Any
 
 from attnres_lens.errors import InputError
 from attnres_lens.hooks.core import parameters, sharding
-from attnres_lens.hooks.core.inputs import IGNORED, Batch
+from attnres_lens.hooks.core.losses import IGNORED, Batch
 from attnres_lens.hooks.measure.probing import probe
 from attnres_lens.hooks.measure.replay import KeptCall
 from attnres_lens.hooks.measure.results import MeasuredModel

@@ -15,7 +15,7 @@ from attnres_lens.errors import InputError, LensWarning, require_count
 from attnres_lens.files import PathLike
 from attnres_lens.hooks.core import parameters
 from attnres_lens.hooks.core.calls import unwrap
-from attnres_lens.hooks.core.inputs import Inputs, find_tokenizer, prepare
+from attnres_lens.hooks.core.inputs import Inputs, device_of, find_tokenizer, prepare
 from attnres_lens.hooks.core.wiring import Wiring
 from attnres_lens.hooks.measure import provenance
 from attnres_lens.hooks.measure.options import MeasureOptions
@@ -115,7 +115,7 @@ class Recorder:
 
         attrs = _run_attributes(self._model, every, config, loss_name)
         if background is None:
-            background = parameters.device_of(model).type != "cpu"
+            background = device_of(model).type != "cpu"
         self._ranks = Ranks(distributed)
         open_run = partial(RecordBuilder, path, attrs, options, self._model.declared_wiring, resume)
         self._feed = RunFeed(self._ranks, open_run, background, on_record)

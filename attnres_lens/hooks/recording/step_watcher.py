@@ -9,6 +9,7 @@ import torch
 
 from attnres_lens.errors import InputError
 from attnres_lens.hooks.core import compiling, parameters, sharding
+from attnres_lens.hooks.core.inputs import device_of
 from attnres_lens.hooks.measure.gradients import WiredParameters
 from attnres_lens.hooks.measure.probing import probe
 from attnres_lens.hooks.measure.results import MeasuredModel
@@ -47,7 +48,7 @@ class StepWatcher:
         self._weights_sample = parameters.sample_weights(model.module)
         self._scale = None
         if scaler is not None and scaler.is_enabled():
-            self._scale = scaler.scale(torch.ones((), device=parameters.device_of(model.module)))
+            self._scale = scaler.scale(torch.ones((), device=device_of(model.module)))
         self._gradients = GradientWatcher(model.module, self._scale)
         self._passes: PassWatcher | None = None
         self._probed: MeasuredModel | None = None

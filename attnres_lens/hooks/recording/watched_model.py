@@ -8,7 +8,8 @@ from torch import nn
 from attnres_lens.errors import LensError, WiringError
 from attnres_lens.hooks.core import compiling
 from attnres_lens.hooks.core.calls import Call
-from attnres_lens.hooks.core.inputs import Batch, Inputs, prepare
+from attnres_lens.hooks.core.inputs import Inputs, prepare
+from attnres_lens.hooks.core.losses import Batch
 from attnres_lens.hooks.core.wiring import Wiring
 from attnres_lens.hooks.discovery.resolution import declared, resolve
 from attnres_lens.hooks.measure.measurement import Measurement
