@@ -10,7 +10,7 @@ from torch.nn.attention import flex_attention as flex
 
 import attnres_lens as al
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")]
 BATCH = tokens(4, 8)
 
 
@@ -100,7 +100,7 @@ class SlopedAttention(nn.Module):
         return h + self.out(mixed.transpose(1, 2).flatten(2))
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:The .grad attribute")
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("hidden", [False, True])
 def test_flex_attention_stays_compiled_and_its_learned_slopes_get_their_gradient(path, monkeypatch, hidden):
     monkeypatch.setattr(flex, "_validate_device", lambda *_: None)  # the CPU's eager backward pass works, if let

@@ -134,7 +134,7 @@ class ForwardPass:
             self._without_graph[index] = tap
             return
         if self.earliest_source is None:
-            self.earliest_source = tensor
+            self.earliest_source = gradient_carrier(tensor)
         self._hook_gradient(tensor, partial(self._see_gradient, index, tap, None))
 
     def _begins_block(self, index: int, latest: int) -> bool:
