@@ -24,7 +24,7 @@ from attnres_lens.hooks.recording.retrying_writer import RetryingWriter
 from attnres_lens.hooks.recording.step_order import StepPlace
 from attnres_lens.hooks.recording.step_report import StepReport
 from attnres_lens.hooks.recording.token_counter import TokenCounter
-from attnres_lens.store import RunWriter, open_run
+from attnres_lens.store import RunWriter, open_committed
 
 
 class RecordBuilder:
@@ -90,7 +90,7 @@ class RecordBuilder:
         if not self.run.resumed:
             return
         self.writer.replace_from(step)
-        depth = open_run(self.run.path).children.get("depth")
+        depth = open_committed(self.run.path).children.get("depth")
         n_kept = 0 if depth is None else int(np.searchsorted(depth["step"], step))
         if depth is not None and n_kept:
             last = depth.to_dataset()[["tokens_seen", "n_tokens"]].isel(step=n_kept - 1)
