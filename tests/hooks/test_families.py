@@ -81,27 +81,6 @@ def test_a_printed_wiring_can_be_pasted_back(name):
     assert_same_record(al.capture(model, inputs, wiring=pasted), al.capture(model, inputs), rtol=0, atol=0)
 
 
-def test_a_postnorm_encoder_ends_in_a_stated_limit():
-    model, ids = tiny("bert")(), tokens(vocab=128)
-    with pytest.raises(al.WiringError, match=r"(?s)PostNorm.*Found so far.*layer\.0\.attention.*al\.Wiring\("):
-        al.capture(model, ids)
-
-    layers = "bert.encoder.layer.*"
-    wiring = al.Wiring(
-        reads=[f"{layers}.attention", f"{layers}.intermediate", "cls"],
-        writes=[f"{layers}.attention.output.dense", f"{layers}.output.dense"],
-    )
-    with torch.no_grad():
-        for module in model.modules():
-            if isinstance(module, torch.nn.LayerNorm):
-                module.weight.uniform_(0.5, 1.5)
-    with pytest.warns(al.LensWarning, match=r"do not explain readers mlp\.0, attn\.1.*PostNorm"):
-        record = al.capture(model, ids, wiring=wiring)
-    assert record["mixing"][1:].isnull().all()
-    assert record["output_rms"].notnull().all() and record["param_grad_norm"].notnull().all()
-    assert "row not explained by the sources" in {trace.name for trace in al.plot.mixing(record).data}
-
-
 def test_more_sources_than_dimensions_end_in_a_stated_limit():
     model = tiny("llama", hidden_size=24, num_hidden_layers=14, head_dim=6)()
     with pytest.warns(al.LensWarning, match="too many sources for a width of 24"):

@@ -1,4 +1,4 @@
-"""What an audit measures: the same model under generic, zeroed and its own mixing weights."""
+"""What an audit measures: the same model with random, zeroed and its own mixing parameters."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,23 +10,30 @@ from torch import Tensor, nn
 
 from attnres_lens.hooks.core.calls import Call
 from attnres_lens.hooks.core.wiring import Wiring
+from attnres_lens.hooks.discovery.mixes import Mixes
 from attnres_lens.hooks.discovery.resolution import measure
-from attnres_lens.hooks.discovery.softmax_detection import Mixes
 from attnres_lens.hooks.measure.rows import Weights, block_weights, collapse
 from attnres_lens.schema import FINAL
 
 
 class Evidence:
+    """A model's mixing matrix under random stand-ins for its weights. Further traces are made when they are needed."""
+
     def __init__(self, model: nn.Module, call: Call, wiring: Wiring | None, stack: str | None = None) -> None:
         self._model, self._call = model, call
         self.wiring, self.mixes = measure(model, call, wiring, stack=stack)
         self.slack = self.mixes.slack
-        self.names = [row.name for row in self.wiring.readers]
-        self.sources = [row.name for row in self.wiring.sources]
-        size, blocks = self.mixes.find_blocks()
+        self.names = [reader.name for reader in self.wiring.readers]
+        self.sources = [source.name for source in self.wiring.sources]
+        given_blocks = self.wiring.blocks
         self.block_size, self.blocks = (
-            (self.wiring.block_size, self.wiring.blocks) if self.wiring.blocks else (size, blocks)
+            (self.wiring.block_size, given_blocks) if given_blocks else self.mixes.find_blocks()
         )
+
+    @cached_property
+    def unexplained(self) -> list[str]:
+        """The readers that are no weighted sum of the sources."""
+        return [name for name, explained in zip(self.names, self.mixes.explained, strict=True) if not explained]
 
     @cached_property
     def rows(self) -> dict[str, Weights]:
@@ -34,7 +41,8 @@ class Evidence:
         rows = {}
         for reader, row, shape in zip(self.wiring.readers, self.mixes.rows, self.mixes.shapes, strict=True):
             if reader.normed:
-                row = row.over(row[:1]) if shape[:1].differs(0.0, self.slack / 100).any() else shape
+                reads_embedding = shape[:1].differs(0.0, self.slack / 100).any()
+                row = row.over(row[:1]) if reads_embedding else shape
             if np.isfinite(row.value).all(axis=1).mean() >= 0.5:
                 rows[reader.name] = row[: self.sources.index(reader.newest) + 1] if reader.newest else row
         return rows
@@ -47,36 +55,39 @@ class Evidence:
     @cached_property
     def dynamic(self) -> bool:
         """Whether the sublayers' weights depend on the token, apart from any normalising of values."""
-        weights = self.alphas(self.mixes) if self.wiring.softmax else self.inner
+        weights = self.shares(self.mixes) if self.wiring.softmax else self.inner
         return any(self.mixes.varies(weights[name]) for name in self.inner)
 
     @cached_property
     def mixers(self) -> dict[str, list[str]]:
         """Each reader's own parameters."""
-        return {
-            name: self.mixes.mixer_parameters(read) for name, read in zip(self.names, self.mixes.reads, strict=True)
-        }
+        return dict(zip(self.names, map(self.mixes.mixer_parameters, self.mixes.readers), strict=True))
 
     @property
     def final_has_no_query(self) -> bool:
-        """The sublayers have mixing parameters of their own, and the final reader has at most the last one's."""
-        *inner, last = (set(it) for name, it in self.mixers.items() if name != FINAL)
-        return bool(last) and set(self.mixers[FINAL]) <= (last if last not in inner else set())
+        """Whether the sublayers have mixing parameters of their own, and the final reader at most the last one's."""
+        *earlier, last = (set(parameters) for name, parameters in self.mixers.items() if name != FINAL)
+        only_of_last = set() if last in earlier else last
+        return bool(last) and set(self.mixers[FINAL]) <= only_of_last
 
     def may_be_softmax(self, name: str) -> bool:
-        """Whether a reader's weights sum to 1, either as they are or with the embedding also inside block 1."""
+        """Return whether a reader's weights sum to 1, either as they are or with the embedding also inside block 1."""
         index = self.names.index(name)
         if self.wiring.softmax or self.wiring.readers[index].normed:
             return True
         weights = collapse(self.mixes.rows[index], self.blocks)
-        without_first = weights[[0, *range(2, weights.value.shape[1])]]
-        return not all(it.total().differs(1.0, self.slack).any() for it in (weights, without_first))
+        without_first_block = weights[[0, *range(2, weights.value.shape[1])]]
+        return not all(row.total().differs(1.0, self.slack).any() for row in (weights, without_first_block))
 
-    def alphas(self, mixes: Mixes) -> dict[str, Weights]:
-        """Each block's share of a measured reader's weights."""
+    def shares(self, mixes: Mixes) -> dict[str, Weights]:
+        """Return each block's share of the weights, for every measured reader."""
         rms = mixes.block_rms(self.blocks)
-        weights = [block_weights(row, self.blocks, rms, self.wiring.value_eps) for row in mixes.rows]
-        return {name: it.over(it.total()) for name, it in zip(self.names, weights, strict=True) if name in self.rows}
+        shares = {}
+        for name, row in zip(self.names, mixes.rows, strict=True):
+            if name in self.rows:
+                weights = block_weights(row, self.blocks, rms, self.wiring.value_eps)
+                shares[name] = weights.over(weights.total())
+        return shares
 
     @cached_property
     def at_zero(self) -> dict[str, Weights]:
@@ -90,4 +101,5 @@ class Evidence:
 
     def _with_mixers(self, change: Callable[[Tensor], Tensor]) -> dict[str, Weights]:
         overrides = {name: change for mixer in self.mixers.values() for name in mixer}
-        return self.alphas(measure(self._model, self._call, replace(self.wiring, softmax=False), overrides)[1])
+        _, mixes = measure(self._model, self._call, replace(self.wiring, softmax=False), overrides)
+        return self.shares(mixes)

@@ -2,23 +2,30 @@
 
 import textwrap
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal
 
 from attnres_lens.hooks.core.wiring import Wiring
 from attnres_lens.schema import Scheme
 
+#: An audit also knows the schemes in which sources are carried through norms or gains.
+AuditedScheme = Scheme | Literal["postnorm", "channel_scaled"]
+
 _SCHEMES = {
     "standard": "standard residuals",
     "scaled": "scaled residuals: each source has one fixed coefficient",
+    "postnorm": "PostNorm: the stream itself is normalised after each addition",
+    "channel_scaled": "channel-scaled residuals: the stream or its sources go through gains or biases",
     "full": "Full AttnRes",
     "block": "Block AttnRes",
     "static": "static mixing: the same weights for every token",
-    "other": "other: token-dependent mixing that is no softmax over blocks",
+    "other": "other: mixing that is no weighted sum, or that depends on the token and is no softmax over blocks",
 }
 
 
 @dataclass(frozen=True)
 class Departure:
+    """One way in which a model differs from the paper, with the numbers that show it."""
+
     name: str
     """A stable identifier, such as `no_final_mix`."""
     summary: str
@@ -27,7 +34,9 @@ class Departure:
 
 @dataclass(frozen=True, repr=False)
 class Audit:
-    scheme: Scheme
+    """A model's residual scheme, and its departures from the paper. It prints as a report."""
+
+    scheme: AuditedScheme
     block_size: int | None
     """Sublayers per block, where the blocks are regular."""
     departures: tuple[Departure, ...]
@@ -37,9 +46,11 @@ class Audit:
 
     @property
     def ok(self) -> bool:
+        """Whether no departure was found."""
         return not self.departures
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the audit as plain values, which can be written as JSON."""
         return asdict(self) | {"ok": self.ok}
 
     def __repr__(self) -> str:
@@ -52,6 +63,7 @@ class Audit:
             lines += ["No departures from the paper."]
         else:
             lines += ["This is a baseline, not AttnRes; nothing is amiss in it."]
-        for it in self.departures:
-            lines += [f"  {it.name}: {it.summary}", textwrap.indent(textwrap.fill(it.evidence, 96), "    ")]
+        for departure in self.departures:
+            lines.append(f"  {departure.name}: {departure.summary}")
+            lines.append(textwrap.indent(textwrap.fill(departure.evidence, 96), "    "))
         return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])

@@ -1,5 +1,6 @@
 """A wiring: which modules of a model are its readers, and which produce its sources."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, MISSING, asdict, dataclass, fields
 from typing import Any, Literal
@@ -11,6 +12,10 @@ Side = Literal["input", "output"]
 
 #: The way to a tensor among a call's arguments or in its output: positions and keys, outermost first.
 Key = tuple[int | str, ...]
+
+#: The terms of `Reader.carries`, and the words in them that name no source or parameter.
+Carried = tuple[tuple[str, ...], ...]
+STREAM, CENTRE, ONE_PLUS = "stream", "centre", "1+"
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,7 +43,8 @@ class Tap:
                 object.__setattr__(self, field.name, (value,) if isinstance(value, str | int) else tuple(value))
 
     def __repr__(self) -> str:
-        return f"al.{type(self).__name__}({', '.join([repr(self.name), repr(self.module), *_settings(self)])})"
+        arguments = ", ".join([repr(self.name), repr(self.module), *_settings(self)])
+        return f"al.{type(self).__name__}({arguments})"
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -63,6 +69,21 @@ class Reader(Tap):
     query: tuple[str, ...] = ()
     """Parameters whose product, times `query_scale`, is the effective query; `name[2]` is its third vector."""
     query_scale: float = 1.0
+    carries: Carried = ()
+    """Where sources go through norms or gains on their way here: the terms whose weighted sum this reader is.
+
+    A term begins with a source, a bias parameter, or "stream" for the reader before this one. Then come the steps that
+    it goes through: "centre" takes its mean out, a parameter's name multiplies by it, and "1+name" by one more.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not all(isinstance(term, tuple | list) and term for term in self.carries):
+            raise InputError(
+                f"carries must list terms such as ('attn.0', 'centre', 'norm.weight'); got {self.carries!r} for "
+                f"{self.name}."
+            )
+        object.__setattr__(self, "carries", tuple(map(tuple, self.carries)))
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -108,7 +129,8 @@ class Wiring:
             if not entries or not all(isinstance(entry, str | row) for entry in entries):
                 raise InputError(f"{name} must list module patterns or {row.__name__} rows; got {given!r}.")
             names = [entry.name for entry in entries if isinstance(entry, Tap)]
-            if repeated := sorted({it for it in names if names.count(it) > 1}):
+            repeated = sorted(name for name, count in Counter(names).items() if count > 1)
+            if repeated:
                 raise InputError(f"Each row of {name} needs a name of its own; repeated: {', '.join(repeated)}.")
             object.__setattr__(self, name, entries)
         if len(self.writes) > MAX_SOURCES:
@@ -116,19 +138,34 @@ class Wiring:
         if self.block_size is not None:
             require_count("block_size", self.block_size)
         check_stack(self.stack)
-        if self.heads > 1 and not all(it.heads == self.heads and isinstance(it.weights, str) for it in self.readers):
+        reported_heads = {row.heads if isinstance(row.weights, str) else 1 for row in self.readers}
+        if self.heads > 1 and reported_heads != {self.heads}:
             raise InputError("Several heads cannot be solved for. Every reader must report `weights` with as many.")
+        self._check_carries()
+
+    def _check_carries(self) -> None:
+        previous: Reader | None = None
+        for reader in self.readers:
+            if reader.carries and (reader.normed or reader.weights is not None):
+                raise InputError(f"{reader.name} has carries, so it cannot be normed or report weights too.")
+            follows_stream = any(term[0] == STREAM for term in reader.carries)
+            if follows_stream and not (previous and previous.carries):
+                raise InputError(f"{reader.name} carries {STREAM!r} on, so the reader before it needs carries too.")
+            previous = reader
 
     @property
     def heads(self) -> int:
+        """How many groups of channels have weights of their own."""
         return max((row.heads for row in self.readers), default=1)
 
     @property
     def readers(self) -> list[Reader]:
+        """The entries of `reads` that are rows, and not patterns."""
         return [row for row in self.reads if isinstance(row, Reader)]
 
     @property
     def sources(self) -> list[Source]:
+        """The entries of `writes` that are rows, and not patterns."""
         return [row for row in self.writes if isinstance(row, Source)]
 
     @property
@@ -145,11 +182,12 @@ class Wiring:
         return [row.block or block_name(index, size or 1) for index, row in enumerate(self.sources)]
 
     def reach(self, reader: Reader, n_seen: int) -> int:
-        """How many sources can reach a reader, of the `n_seen` that were made before it."""
+        """Return how many sources can reach a reader, of the `n_seen` that were made before it."""
         names = [row.name for row in self.sources]
         return names.index(reader.newest) + 1 if reader.newest in names else n_seen
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the wiring as plain values, as a record stores it."""
         return asdict(self)
 
     def __repr__(self) -> str:
@@ -166,11 +204,12 @@ def check_stack(stack: str | None) -> None:
 
 
 def block_name(source_index: int, block_size: int) -> str:
-    """The embedding is a block of its own; the last block may be short."""
+    """Return the name of a source's block. The embedding is a block of its own, and the last block may be short."""
     return f"block.{(source_index - 1) // block_size + 1}" if source_index else EMBED
 
 
 def _settings(row: Tap | Wiring) -> Iterator[str]:
+    """Yield `name=value` for each field that is not at its default."""
     for field in fields(row):
         value = getattr(row, field.name)
         if field.default is not MISSING and value != field.default:

@@ -1,1 +1,1 @@
-"""Finding a model's wiring by measurement: trace it, find the sources, then the readers, names and blocks."""
+"""Finding a model's wiring: trace the model, follow its residual stream, and prove what was found by intervening."""

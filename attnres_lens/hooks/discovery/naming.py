@@ -8,52 +8,58 @@ from dataclasses import dataclass
 from torch import nn
 
 from attnres_lens.hooks.discovery.graph import Edge, walk_back
-from attnres_lens.hooks.discovery.stream_trace import StreamTrace
-from attnres_lens.hooks.discovery.structure import Read, Structure, Sublayer
+from attnres_lens.hooks.discovery.stream_trace import node_of
+from attnres_lens.hooks.discovery.structure import Structure, TracedReader, TracedSublayer
+from attnres_lens.schema import EMBED
 
-KINDS = {
+KIND_WORDS = {
     "attn": re.compile(r"attn|attention|(^|[._])(mha|mla|gqa|sa|att)($|[._])"),
     "mlp": re.compile(r"mlp|ffn|ffwd|feed_?forward|moe|expert|glu|intermediate|sequential|(^|[._])(ff|fc)\d*($|[._])"),
 }
+CROSS_WORDS = re.compile(r"cross_?att|encoder_att|encdec")
 
 
 @dataclass(frozen=True)
-class Owned:
-    params: tuple[str, ...]
+class OwnedParameters:
+    """The parameters of one source."""
+
+    names: tuple[str, ...]
     """Parameters, or the widest modules that hold nothing else."""
     tied: bool
 
 
-def parameters_by_source(model: nn.Module, scene: StreamTrace, structure: Structure) -> list[Owned]:
-    """What lies between a source and its readers in the graph, without the PreNorm.
+def parameters_by_source(structure: Structure) -> list[OwnedParameters]:
+    """Return what lies between each source and its readers in the graph, without the PreNorm.
 
     Each parameter then stands for the widest module that holds no other's, which brings in the experts that the
     traced tokens were not routed to.
     """
-    ends = {it.edge for it in structure.sources} | {it.sighting.edge for it in structure.reads}
+    tensors, trace = structure.tensors, structure.tensors.trace
+    readers = {node_of(reader.traced) for reader in structure.readers}
+    ends = {*map(node_of, structure.sources), *readers, *structure.encoder_states}
     claimed: set[Edge] = set()
-    reached = []
-    for start in [*(it.edge for it in structure.sources), scene.trace.output]:
-        walk = walk_back(start, lambda edge: edge in ends or edge in claimed)
+
+    def claim(starts: Sequence[Edge | None]) -> set[str]:
+        walk = walk_back(starts, lambda edge: edge in ends or edge in claimed)
         claimed.update(walk.passed)
-        reached.append(set(scene.parameters(walk.leaves)))
-    users = Counter(name for names in reached for name in names)
-    reading = {name for read in structure.reads for name in _norm_parameters(scene, read)}
-    in_graph = {*users, *scene.parameters(walk_back(scene.trace.output, lambda _: False).leaves), *reading}
+        return set(tensors.parameters(walk.leaves))
+
+    reached = [claim([node_of(source)]) for source in structure.sources]
+    elsewhere = claim([trace.output, *structure.encoder_states])
+    n_users = Counter(name for names in (*reached, elsewhere) for name in names)
+    pre_norms = [traced.visit.module for traced in tensors.norms.values() if node_of(traced) in readers]
+    of_pre_norms = {name for norm in pre_norms for name in trace.parameters_of(norm)}
+    in_graph = {*n_users, *of_pre_norms, *tensors.parameters(walk_back([trace.output]).leaves)}
 
     owned = []
-    for source, names in zip(structure.sources, reached, strict=False):
-        names -= reading
-        # Parameters that run without gradients are in no graph, but lie in the module that gave the output.
-        inside = (
-            scene.trace.parameters_of(source.visit.module)
-            if source.side == "output" and not source.operation
-            else set()
-        )
-        names |= inside - in_graph
+    for source, names in zip(structure.sources, reached, strict=True):
+        names -= of_pre_norms
+        if source.side == "output" and not source.operation:
+            # Parameters that run without gradients are in no graph, but lie in the module that gave the output.
+            names |= trace.parameters_of(source.visit.module) - in_graph
         foreign = {prefix for name in in_graph - names for prefix in _prefixes(name)}
-        units = {next(it for it in _prefixes(name) if it not in foreign) for name in names}
-        owned.append(Owned(tuple(sorted(units)), any(users[name] > 1 for name in names)))
+        widest = {next(prefix for prefix in _prefixes(name) if prefix not in foreign) for name in names}
+        owned.append(OwnedParameters(tuple(sorted(widest)), any(n_users[name] > 1 for name in names)))
     return owned
 
 
@@ -62,57 +68,59 @@ def _prefixes(name: str) -> list[str]:
     return [".".join(parts[: count + 1]) for count in range(len(parts))]
 
 
-def _norm_parameters(scene: StreamTrace, read: Read) -> set[str]:
-    """The gains and biases of every norm that this reader's tensor enters."""
-    sighting = read.sighting
-    entering = scene.at.get(sighting.edge, [sighting]) if sighting.edge else [sighting]
-    norms = [it.visit for it in entering if it.side == "input" and it.visit in scene.norms]
-    return {name for visit in norms for name in scene.trace.parameters_of(visit.module)}
+def source_names(model: nn.Module, structure: Structure, owned: Sequence[OwnedParameters]) -> list[str]:
+    """Return `embed`, and `kind.layer` for each sublayer.
 
-
-def kind_of(model: nn.Module, scene: StreamTrace, owned: Owned, fallback: str) -> str:
-    """attn or mlp if the names of the sublayer's largest part say so, or else that part's own name."""
-    weights = scene.trace.weights
-
-    def size(unit: str) -> int:
-        return sum(it.numel() for name, it in weights.items() if f"{name}.".startswith(f"{unit}."))
-
-    tails = []
-    for unit in sorted(owned.params, key=size, reverse=True) or [fallback]:
-        tail = re.split(r"(?:^|\.)\d+(?:\.|$)", unit.removesuffix(".weight"), maxsplit=1)[-1].lower()
-        class_name = "" if unit in weights else type(model.get_submodule(unit)).__name__.lower()
-        # A class name often begins with the model's, such as AttnRes or Qwen3Moe, so the last keyword in it counts.
-        for text in (tail, class_name):
-            hits = [(found.end(), kind) for kind, words in KINDS.items() for found in words.finditer(text)]
-            if hits and (text is tail or max(hits)[0] >= len(text) - len("block")):
-                return max(hits)[1]
-        tails.append(tail)
-    words = [word for word in tails[0].split(".") if word and not word.isdigit()]
-    return words[0] if words else "sublayer"
-
-
-def numbered(kinds: Sequence[str], sublayers: Sequence[Sublayer]) -> list[str]:
-    """`kind.layer`. A layer ends with its MLP, or when a kind comes again; sublayers that read one state share it."""
-    names, layer = [], 0
-    used: Counter[str] = Counter()
-    state: set[Edge | None] = set()
-    for kind, sublayer in zip(kinds, sublayers, strict=True):
-        read = {it.sighting.edge for it in sublayer.reads} - {None}
-        if (kind in used or "mlp" in used) and not read & state:
-            layer, used = layer + 1, Counter()
-        names.append(f"{kind}.{layer}.{used[kind]}" if kind in used else f"{kind}.{layer}")
-        used[kind] += 1
-        state = read
+    A layer ends with its MLP, or when a kind comes again. Sublayers that read the same tensor share a layer.
+    """
+    names, layer = [EMBED], 0
+    kinds_in_layer: Counter[str] = Counter()
+    read_before: set[Edge | None] = set()
+    for sublayer, parameters in zip(structure.sublayers, owned[1:], strict=True):
+        kind = _kind(model, structure, sublayer, parameters)
+        read = {node_of(reader.traced) for reader in sublayer.readers} - {None}
+        if (kind in kinds_in_layer or "mlp" in kinds_in_layer) and not read & read_before:
+            layer, kinds_in_layer = layer + 1, Counter()
+        repeat = f".{kinds_in_layer[kind]}" if kind in kinds_in_layer else ""
+        names.append(f"{kind}.{layer}{repeat}")
+        kinds_in_layer[kind] += 1
+        read_before = read
     return names
 
 
-def reader_names(name: str, reads: Sequence[Read]) -> list[str]:
-    """Several readers of one sublayer are told apart by the words in which their paths differ: `attn.5.q`."""
-    if len(reads) == 1:
-        return [name]
-    words = [re.split(r"[._]", it.sighting.visit.path) for it in reads]
-    shared = set.intersection(*map(set, words)) if words else set()
-    suffixes = ["_".join(word for word in it if word not in shared) for it in words]
-    if len(set(suffixes) - {""}) < len(reads):
-        suffixes = [str(index) for index in range(len(reads))]
+def _kind(model: nn.Module, structure: Structure, sublayer: TracedSublayer, owned: OwnedParameters) -> str:
+    """Return attn, cross or mlp if the names of the sublayer's parts say so, or else its largest part's own name."""
+    weights = structure.tensors.trace.weights
+
+    def size(part: str) -> int:
+        return sum(weight.numel() for name, weight in weights.items() if f"{name}.".startswith(f"{part}."))
+
+    parts = [*sorted(owned.names, key=size, reverse=True), sublayer.source.visit.path]
+    in_layer = [re.split(r"(?:^|\.)\d+(?:\.|$)", part.removesuffix(".weight"), maxsplit=1)[-1] for part in parts]
+    if sublayer.reads_encoder or CROSS_WORDS.search(in_layer[0].lower()):
+        return "cross"
+    for part, path in zip(parts, in_layer, strict=True):
+        class_name = "" if part in weights else type(model.get_submodule(part)).__name__
+        # A class name often begins with the model's, such as AttnRes or Qwen3Moe, so only its end counts.
+        kind = _last_kind(path) or _last_kind(class_name, ending_from=len(class_name) - len("block"))
+        if kind:
+            return kind
+    words = [word for word in in_layer[0].lower().split(".") if word and not word.isdigit()]
+    return words[0] if words else "sublayer"
+
+
+def _last_kind(text: str, ending_from: int = 0) -> str | None:
+    hits = [(found.end(), kind) for kind, words in KIND_WORDS.items() for found in words.finditer(text.lower())]
+    return max(hits)[1] if hits and max(hits)[0] >= ending_from else None
+
+
+def reader_names(name: str, readers: Sequence[TracedReader]) -> list[str]:
+    """Name a sublayer's readers. Several are told apart by the words in which their paths differ: `attn.5.q`."""
+    if len(readers) <= 1:
+        return [name] * len(readers)
+    paths = [re.split(r"[._]", reader.traced.visit.path) for reader in readers]
+    shared = set.intersection(*map(set, paths))
+    suffixes = ["_".join(word for word in words if word not in shared) for words in paths]
+    if len(set(suffixes) - {""}) < len(readers) or any(suffix.isdigit() for suffix in suffixes):
+        suffixes = [f"in{number}" for number in range(len(readers))]  # a bare number would name another sublayer
     return [f"{name}.{suffix}" for suffix in suffixes]

@@ -1,122 +1,146 @@
 """From no wiring, or one of patterns, to the full table that hooks are set from."""
 
 import warnings
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from torch import nn
 
 from attnres_lens.errors import InputError, LensWarning
 from attnres_lens.hooks.core.calls import Call
-from attnres_lens.hooks.core.wiring import Reader, Source, Tap, Wiring, check_stack
+from attnres_lens.hooks.core.wiring import Reader, Source, Wiring, check_stack
+from attnres_lens.hooks.discovery.carries import add_carries
 from attnres_lens.hooks.discovery.graph import descends
-from attnres_lens.hooks.discovery.naming import kind_of, numbered, parameters_by_source, reader_names
+from attnres_lens.hooks.discovery.interventions import trace_with
+from attnres_lens.hooks.discovery.mixes import Mixes
+from attnres_lens.hooks.discovery.naming import parameters_by_source, reader_names, source_names
 from attnres_lens.hooks.discovery.patterns import check_modules, match
+from attnres_lens.hooks.discovery.proof import prove
 from attnres_lens.hooks.discovery.search import discover
-from attnres_lens.hooks.discovery.softmax_detection import Mixes
-from attnres_lens.hooks.discovery.stream_trace import StreamTrace
+from attnres_lens.hooks.discovery.softmax_detection import SoftmaxTest
+from attnres_lens.hooks.discovery.stream_trace import StreamTrace, node_of
 from attnres_lens.hooks.discovery.structure import Structure
-from attnres_lens.hooks.discovery.trace import Overrides, TracedTensor, trace
-from attnres_lens.schema import EMBED, FINAL
+from attnres_lens.hooks.discovery.trace import Overrides, TracedTensor
+from attnres_lens.schema import FINAL
 
 
 def declared(model: nn.Module, wiring: Wiring | None) -> Wiring | None:
-    """The given wiring, or else the model's own `lens_wiring()`, with its module names checked."""
-    if wiring is None and callable(own := getattr(model, "lens_wiring", None)):
-        wiring = own()
-    if wiring is not None:
-        if not isinstance(wiring, Wiring):
-            raise InputError(f"wiring must be an al.Wiring; got {type(wiring).__name__}.")
-        check_modules(model, wiring)
+    """Return the given wiring, or else the model's own `lens_wiring()`, with its module names checked."""
+    own_wiring = getattr(model, "lens_wiring", None)
+    if wiring is None and callable(own_wiring):
+        wiring = own_wiring()
+    if wiring is None:
+        return None
+    if not isinstance(wiring, Wiring):
+        raise InputError(f"wiring must be an al.Wiring; got {type(wiring).__name__}.")
+    check_modules(model, wiring)
     return wiring
 
 
 def resolve(model: nn.Module, call: Call, wiring: Wiring | None, stack: str | None = None) -> Wiring:
-    return wiring if wiring is not None and wiring.complete else measure(model, call, wiring, stack=stack)[0]
+    """Return the full table of readers and sources. The model is traced only if `wiring` leaves something open.
+
+    Args:
+        model: The model, which is left as it was.
+        call: A call that it accepts.
+        wiring: What is known already, if anything.
+        stack: Which stack of an encoder-decoder to wire: by default the wiring's own, or else the decoder.
+    """
+    if wiring is not None and wiring.complete and stack in (None, wiring.stack):
+        return wiring
+    return measure(model, call, wiring, stack=stack)[0]
 
 
 def measure(
     model: nn.Module, call: Call, wiring: Wiring | None, overrides: Overrides | None = None, stack: str | None = None
 ) -> tuple[Wiring, Mixes]:
-    """Trace the model, and fill in all that `wiring` leaves open."""
+    """Trace the model, and return the full wiring with the mixing matrix of that trace.
+
+    The arguments are those of `resolve`. `overrides` says how to make the stand-ins of some parameters.
+    """
     check_stack(stack)
-    traced = trace(model, call, overrides)
-    scene, structure, given = (*discover(traced), {}) if wiring is None else match(model, traced, wiring)
-    mixes = Mixes(scene, structure)
-    sources = _sources(model, scene, structure, given)
-    readers = _readers(scene, structure, sources, mixes.n_seen, given)
-    table = Wiring(readers, sources) if wiring is None else replace(wiring, reads=readers, writes=sources)
-    displaced = [readers[index].name for index in mixes.zeroes_the_past()]
-    if wiring is not None and not wiring.complete and 2 * len(displaced) > len(readers):
+    trace, output = trace_with(model, call, overrides)
+    if wiring is None:
+        structure, given_sources = discover(trace, stack), {}
+    else:
+        structure, given_sources = match(model, trace, wiring, stack or wiring.stack)
+    sources = _source_rows(model, structure, given_sources)
+    names = [source.name for source in sources]
+    mixes = Mixes(structure, names)
+    if add_carries(structure, names, mixes.unexplained):
+        mixes = Mixes(structure, names)
+    readers = _reader_rows(structure, names)
+
+    if wiring is None:
+        prove(model, call, overrides, mixes, output)
+        table = Wiring(readers, sources, stack=structure.stack)
+    else:
+        table = replace(wiring, reads=readers, writes=sources, stack=structure.stack)
+        if not wiring.complete:
+            _warn_of_running_sums(table, mixes)
+    return (table if table.softmax is False else _with_softmax(table, mixes)), mixes
+
+
+def _warn_of_running_sums(table: Wiring, mixes: Mixes) -> None:
+    suspects = [table.readers[index].name for index in mixes.without_embedding()]
+    if 2 * len(suspects) > len(table.readers):
         warnings.warn(
-            f"Readers {', '.join(displaced)} take nothing from the embedding. The likely cause is that `writes` names "
+            f"Readers {', '.join(suspects)} take nothing from the embedding. The likely cause is that `writes` names "
             "modules whose output is the stream after the residual add, not the sublayer's own output.",
             LensWarning,
             stacklevel=2,
         )
-    return (table if table.softmax is False else _with_softmax(table, mixes)), mixes
 
 
-def _place(scene: StreamTrace, sighting: TracedTensor) -> dict[str, Any]:
-    visit = sighting.visit
-    where = {"side": sighting.side, "call": visit.call, "key": sighting.key, "pos_first": scene.pos_first(sighting)}
-    return {"module": visit.path, **where}
+def _tap_fields(tensors: StreamTrace, traced: TracedTensor) -> dict[str, Any]:
+    return {
+        "module": traced.visit.path,
+        "side": traced.side,
+        "call": traced.visit.call,
+        "key": traced.key,
+        "pos_first": tensors.pos_first(traced),
+    }
 
 
-def _sources(
-    model: nn.Module, scene: StreamTrace, structure: Structure, given: dict[TracedTensor, Tap]
-) -> list[Source]:
-    owned = parameters_by_source(model, scene, structure)
-    pairs = list(zip(structure.sources, owned, strict=True))
-    names = [
-        EMBED,
-        *numbered([kind_of(model, scene, its, source.visit.path) for source, its in pairs[1:]], structure.sublayers),
-    ]
+def _source_rows(model: nn.Module, structure: Structure, given: dict[TracedTensor, Source]) -> list[Source]:
+    owned = parameters_by_source(structure)
     rows = []
-    for name, (source, its) in zip(names, pairs, strict=True):
-        row = Source(name, **_place(scene, source), params=its.params, tied=its.tied, operation=source.operation)
-        if isinstance(own := given.get(source), Source):
-            row = own if own.params else replace(own, params=its.params, tied=its.tied)
-        rows.append(row)
+    for name, traced, parameters in zip(source_names(model, structure, owned), structure.sources, owned, strict=True):
+        row = given.get(traced) or Source(name, **_tap_fields(structure.tensors, traced), operation=traced.operation)
+        rows.append(row if row.params else replace(row, params=parameters.names, tied=parameters.tied))
     return rows
 
 
-def _readers(
-    scene: StreamTrace, structure: Structure, sources: list[Source], n_seen: list[int], given: dict[TracedTensor, Tap]
-) -> list[Reader]:
-    groups = [*(it.reads for it in structure.sublayers), structure.final]
-    names = [
-        name
-        for owner, reads in zip([*(it.name for it in sources[1:]), FINAL], groups, strict=True)
-        for name in reader_names(owner, reads)
-    ]
+def _reader_rows(structure: Structure, sources: list[str]) -> list[Reader]:
+    groups = [*(sublayer.readers for sublayer in structure.sublayers), structure.final]
+    owners = zip([*sources[1:], FINAL], groups, strict=True)
+    names = [name for owner, readers in owners for name in reader_names(owner, readers)]
     rows = []
-    previous = None
-    for name, read, count in zip(names, structure.reads, n_seen, strict=True):
-        view, edge = read.view, read.sighting.edge
-        newest = None
-        if (
-            previous is not None
-            and edge
-            and edge == previous[0]
-            and not descends(edge, structure.sources[count - 1].edge)
-        ):
-            newest = previous[1] if previous[1] != sources[count - 1].name else None
-        previous = edge, newest or sources[count - 1].name
-        norm = {"normed": view.normed, "gain": view.gain, "gain_offset": view.gain_offset, "bias": view.bias}
-        row = Reader(name, **_place(scene, read.sighting), **norm, newest=newest)  # type: ignore[arg-type]
-        own = given.get(read.sighting)
-        rows.append(own if isinstance(own, Reader) else row)
+    previous_node, newest = None, sources[0]
+    for name, reader, n_seen in zip(names, structure.readers, structure.n_seen, strict=True):
+        node, last_made = node_of(reader.traced), sources[n_seen - 1]
+        # The second half of a parallel layer reads what the first half read, though a source was made in between.
+        is_parallel = node and node == previous_node and not descends(node, node_of(structure.sources[n_seen - 1]))
+        previous_node, newest = node, newest if is_parallel else last_made
+        found = Reader(
+            name,
+            **_tap_fields(structure.tensors, reader.traced),
+            **asdict(reader.view),
+            newest=None if newest == last_made else newest,
+            carries=reader.carries,
+        )
+        rows.append(reader.given or found)
     return rows
 
 
 def _with_softmax(table: Wiring, mixes: Mixes) -> Wiring:
-    given = table.block_size is not None or any(row.block for row in table.sources)
-    size, blocks = (table.block_size, table.blocks or []) if given else mixes.find_blocks()
-    softmax = mixes.find_softmax(blocks)
+    """Fill in whether the readers weigh blocks by a softmax and, if they do, the blocks and the queries."""
+    blocks_are_given = table.block_size is not None or any(source.block for source in table.sources)
+    size, blocks = (table.block_size, table.blocks or []) if blocks_are_given else mixes.find_blocks()
+    softmax = SoftmaxTest(mixes, blocks, is_stated=bool(table.softmax)).softmax
     if softmax is None and not table.softmax:
-        measurable = any(row.value.shape[1] > 1 and row.differs(0.0, 0).any() for row in mixes.rows)
-        if given and measurable:
+        is_measurable = any(row.value.shape[1] > 1 and row.differs(0.0, 0).any() for row in mixes.rows)
+        if blocks_are_given and is_measurable:
             warnings.warn(
                 "The measured mixing is not a softmax over the blocks that the wiring gives, so there is no alpha. "
                 "block_size counts sublayers, not layers; leave it out to have it measured. Behind a fused norm a "
@@ -125,16 +149,15 @@ def _with_softmax(table: Wiring, mixes: Mixes) -> Wiring:
                 stacklevel=2,
             )
         return replace(table, softmax=False)
-    sources = table.sources if size else [replace(row, block=it) for row, it in zip(table.sources, blocks, strict=True)]
-    table = replace(table, writes=sources, block_size=size, softmax=True)
+    if size is None:
+        sources = [replace(source, block=block) for source, block in zip(table.sources, blocks, strict=True)]
+        table = replace(table, writes=sources)
+    table = replace(table, block_size=size, softmax=True)
     if softmax is None:
         return table
     readers = []
-    for row, holds, query in zip(table.readers, softmax.holds, softmax.queries, strict=True):
-        row = (
-            replace(row, query=query.parameters, query_scale=query.scale)
-            if query and query.parameters and not row.query
-            else row
-        )
-        readers.append(row if holds or row.weights is not None else replace(row, softmax=False))
+    for reader, holds, query in zip(table.readers, softmax.holds, softmax.queries, strict=True):
+        if query and query.parameters and not reader.query:
+            reader = replace(reader, query=query.parameters, query_scale=query.scale)
+        readers.append(reader if holds or reader.weights is not None else replace(reader, softmax=False))
     return replace(table, reads=readers, value_eps=softmax.value_eps if table.value_eps is None else table.value_eps)

@@ -1,19 +1,16 @@
-"""Finding any model's wiring by measurement."""
+"""Choosing, among the streams in a trace, the one to measure."""
 
-from attnres_lens.errors import WiringError
-from attnres_lens.hooks.discovery.graph import Edge
-from attnres_lens.hooks.discovery.sources import Span, find_stream
-from attnres_lens.hooks.discovery.stream_trace import StreamTrace, View, shapes
-from attnres_lens.hooks.discovery.structure import (
-    Read,
-    Structure,
-    Sublayer,
-    find_embedding,
-    find_reads,
-    outermost,
-    template,
-)
-from attnres_lens.hooks.discovery.trace import Trace, TracedTensor
+import warnings
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+from attnres_lens.errors import InputError, LensWarning, WiringError
+from attnres_lens.hooks.discovery.graph import descends, walk_back
+from attnres_lens.hooks.discovery.stream_trace import StreamTrace, likely_shapes
+from attnres_lens.hooks.discovery.streams import Stream, find_streams, like_a_source
+from attnres_lens.hooks.discovery.structure import Structure, find_structure
+from attnres_lens.hooks.discovery.trace import Trace
+from attnres_lens.schema import listed
 
 HOW_TO_WIRE = (
     "Name the modules yourself: wiring=al.Wiring(reads=['layers.*.norm', 'final_norm'], writes=['layers.*.fn']), where "
@@ -22,105 +19,105 @@ HOW_TO_WIRE = (
 )
 
 
-def discover(trace: Trace) -> tuple[StreamTrace, Structure]:
-    for shape in shapes(trace):
-        scene = StreamTrace(trace, shape)
-        if span := find_stream(scene):
-            return scene, _structure(scene, span)
-    if broken := next((it for it in trace.sightings if it.edge and not it.tensor.isfinite().all()), None):
-        raise WiringError(
-            f"The model cannot be wired: its values are not finite from {broken.visit.path} on. {HOW_TO_WIRE}"
-        )
-    seen = ", ".join(dict.fromkeys(it.visit.path for it in trace.sightings if len(it.visit.path.split(".")) <= 4))
+@dataclass(frozen=True)
+class Stacks:
+    """The streams of a model."""
+
+    main: Stream
+    """The one with the most sources or, in an encoder-decoder, the decoder."""
+    encoder: Stream | None
+    others: list[Stream]
+
+
+def find_stacks(trace: Trace) -> Stacks | None:
+    """Return the streams that lead to the model's output, or None if it has none."""
+    streams = [stream for shape in likely_shapes(trace) for stream in find_streams(StreamTrace(trace, shape))]
+    if not streams:
+        return None
+    streams.sort(key=lambda stream: (len(stream.added), stream.end), reverse=True)
+    longest, *others = streams
+    for other in others:
+        encoder, decoder = sorted((longest, other), key=lambda stream: stream.end)
+        if len(other.added) > 1 and _attends_to(decoder, encoder):
+            return Stacks(decoder, encoder, [stream for stream in others if stream is not other])
+    return Stacks(longest, None, others)
+
+
+def _attends_to(decoder: Stream, encoder: Stream) -> bool:
+    """Return whether the sublayers of one stream read another, which is not a part of them."""
+    walk = walk_back(decoder.sources, lambda edge: decoder.holds(edge) or encoder.holds(edge))
+    return any(map(encoder.holds, walk.stops)) and not descends(encoder.root, decoder.root)
+
+
+def refuse_stack(stack: str) -> NoReturn:
+    """Raise the error for a `stack` that the model does not have."""
+    raise InputError(
+        f"stack={stack!r} chooses one stack of an encoder-decoder, but only one stack ran in this model. Leave it out."
+    )
+
+
+def discover(trace: Trace, stack: str | None) -> Structure:
+    """Return the readers and sources of the stack that is asked for, or raise an error that says what is in the way."""
+    stacks = find_stacks(trace)
+    if stacks is None:
+        _refuse_without_stream(trace)
+    if stacks.encoder is None and stack is not None:
+        refuse_stack(stack)
+    if stacks.encoder is not None and stack == "encoder":
+        stream, structure = stacks.encoder, find_structure(stacks.encoder)
+    else:
+        stream, structure = stacks.main, find_structure(stacks.main, stacks.encoder)
+    _require_unbroken(stream, structure)
+    _warn_of_omissions(stream, structure, stacks.others)
+    return structure if stacks.encoder is None else replace(structure, stack=stack or "decoder")
+
+
+def _refuse_without_stream(trace: Trace) -> NoReturn:
+    for traced in trace.sightings:
+        if traced.edge and not traced.tensor.isfinite().all():
+            raise WiringError(
+                f"The model cannot be wired: its values are not finite from {traced.visit.path} on. {HOW_TO_WIRE}"
+            )
+    paths = dict.fromkeys(traced.visit.path for traced in trace.sightings if traced.visit.path.count(".") < 4)
     raise WiringError(
         "The model cannot be wired: no tensor that a hook can see is a mix of an embedding and a sublayer's output. "
-        f"Modules that ran: {seen[:400] or 'none'}. {HOW_TO_WIRE}"
+        f"Modules that ran: {', '.join(paths)[:400] or 'none'}. {HOW_TO_WIRE}"
     )
 
 
-def _structure(scene: StreamTrace, found: Span) -> Structure:
-    embed = find_embedding(scene, found.sources[0], found.sources[1].time)
-    span = Span(scene, [embed])
-    sublayers: list[Sublayer] = []
-    claimed: set[Edge] = set()
-    for source in sorted([*found.sources[1:], *_without_evidence(scene, found)], key=lambda it: it.time):
-        since = sublayers[-1].source.time if sublayers else -1
-        if source.time <= since or (sublayers and scene.parallel(sublayers[-1].source, source)):
-            continue
-        if span.full:
-            known = {template(read.sighting) for it in sublayers for read in it.reads}
-            reads = [_plain(scene, it) for it in _between(scene, since, source.time) if template(it) in known]
-        else:
-            reads = find_reads(scene, span, source.edge, source.time, claimed)
-            reads = reads or _latest_mix(scene, span, since, source)
-        # The two halves of a parallel layer may share one norm.
-        reads = reads or (sublayers[-1].reads if sublayers else [])
-        sublayers.append(Sublayer(outermost(scene, source, reads), reads))
-        span.add(source)
-
-    end = scene.sightings[-1].time + 1
-    if span.full:
-        after = _between(scene, sublayers[-1].source.time, end)
-        final = [_plain(scene, it) for it in after if it.side == "input" and it.visit in scene.norms][-1:]
+def _require_unbroken(stream: Stream, structure: Structure) -> None:
+    """The stream must go through all the layers of its stack, and a hook must see what the head reads."""
+    tensors = stream.tensors
+    start, end = tensors.time(stream.root), stream.end
+    alike = [node for node in like_a_source(stream) if tensors.time(node) < start or node in tensors.upstream]
+    outside = [node for node in alike if not start < tensors.time(node) < end]
+    if outside:
+        paths = listed(tensors.seen_at[node][0].visit.path for node in outside)
+        reason = f"the outputs of {paths} are not in the same residual stream as those of the other layers. Between "
+        reason += "them, the stream goes through a projection or a nonlinearity, or is cut off from the gradient"
+    elif not structure.final:
+        reason = "no module takes or returns the mix that the head reads"
     else:
-        final = find_reads(scene, span, scene.trace.output, end, claimed)[-1:]
-    if sublayers[0].reads:
-        embed = find_embedding(scene, found.sources[0], sublayers[0].reads[0].sighting.time)
-    structure = Structure(embed, sublayers, final)
-    _require_unbroken(scene, structure)
-    return structure
-
-
-def _without_evidence(scene: StreamTrace, found: Span) -> list[TracedTensor]:
-    """Sources that nothing reads, or that outnumber the channels. Their like in other layers shows where they are."""
-    templates = {template(it) for it in found.sources[1:]}
-    alike = [it for it in scene.sightings if template(it) in templates and it.time > found.sources[0].time]
-    if found.full:
-        return [it for it in alike if it.time > found.sources[-1].time]
-    inside: set[Edge] = set()
-    head: set[Edge] = set()
-    for source in found.sources[1:]:
-        find_reads(scene, found, source.edge, source.time, inside)
-    find_reads(scene, found, scene.trace.output, scene.sightings[-1].time + 1, head)
-    alike = [it for it in alike if it.edge not in inside and found.unexplained(scene.values(it)) > scene.tolerance]
-    # A head may read the last source alone. More of them on the way to it mean that the stream is broken.
-    return alike if sum(it.edge in head for it in alike) <= 1 else [it for it in alike if it.edge not in head]
-
-
-def _between(scene: StreamTrace, start: int, stop: int) -> list[TracedTensor]:
-    return [it for it in scene.sightings if start < it.time < stop]
-
-
-def _plain(scene: StreamTrace, sighting: TracedTensor) -> Read:
-    return Read(sighting, View(scene.values(sighting)))
-
-
-def _latest_mix(scene: StreamTrace, span: Span, since: int, source: TracedTensor) -> list[Read]:
-    """For a sublayer that runs without gradients, where the graph shows no way back: the last mix to enter a norm."""
-    inputs = [it for it in _between(scene, since, source.time) if it.side == "input" and it.visit in scene.norms]
-    return [_plain(scene, it) for it in inputs if span.unexplained(scene.values(it)) < scene.tolerance][-1:]
-
-
-def _require_unbroken(scene: StreamTrace, structure: Structure) -> None:
-    """The stream must reach the output, with no other stream beginning on the way."""
-    final = structure.final[0].sighting if structure.final else None
-    last = structure.sublayers[-1].source
-    reached = final is not None and (final.time > last.time or final.edge == last.edge)
-    if reached and final is not None:
-        templates = {template(it.source) for it in structure.sublayers}
-        more_layers = any(
-            template(it) in templates and it.edge != final.edge for it in _between(scene, final.time, 2**62)
-        )
-        if not more_layers and not find_stream(scene, after=final.time):
-            return
-    explained = [it for it in structure.sublayers if final is None or it.source.time < final.time]
+        return
     found = "\n".join(
-        f"  {', '.join(read.sighting.visit.path for read in it.reads) or '?'} -> {it.source.visit.path}"
-        for it in explained
+        f"  {', '.join(reader.traced.visit.path for reader in sublayer.readers) or '?'} -> {sublayer.source.visit.path}"
+        for sublayer in structure.sublayers
     )
-    where = f"after {final.visit.path}" if final else "at the model's output"
-    raise WiringError(
-        f"The model cannot be wired: {where}, the stream is no longer a weighted sum of sublayer outputs. That is so "
-        "in a PostNorm model, which normalises the stream itself, in a model with two stacks, and where an output is "
-        f"changed channel by channel outside any module. Found so far (reader -> source):\n{found}\n{HOW_TO_WIRE}"
-    )
+    raise WiringError(f"The model cannot be wired: {reason}. Found so far (reader -> source):\n{found}\n{HOW_TO_WIRE}")
+
+
+def _warn_of_omissions(stream: Stream, structure: Structure, others: list[Stream]) -> None:
+    """Say so if the record will leave out another stack, or the input of some sublayer."""
+    start = structure.embedding.time
+    for other in others:
+        is_inside = start < other.end < stream.end
+        is_same = any(map(stream.holds, other.sources))
+        if len(other.added) > 1 and not is_inside and not is_same:
+            paths = listed(other.tensors.seen_at[node][0].visit.path for node in other.sources)
+            message = f"This model has a further residual stream, which is not measured: that of {paths}. "
+            warnings.warn(message + "To measure it, name its modules in wiring=.", LensWarning, stacklevel=2)
+    unread = [sublayer.source.visit.path for sublayer in structure.sublayers if not sublayer.readers]
+    if unread:
+        message = f"The input of {listed(unread)} has no reader in the record: "
+        message += "no module takes or returns it as one vector per token."
+        warnings.warn(message, LensWarning, stacklevel=2)

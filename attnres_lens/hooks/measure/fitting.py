@@ -9,13 +9,16 @@ from torch import Tensor
 from attnres_lens.errors import WiringError
 from attnres_lens.hooks.core.blocks import spans
 from attnres_lens.hooks.core.wiring import Reader, Wiring
+from attnres_lens.hooks.measure.carrying import carried_parameters, carry_sources
 from attnres_lens.hooks.measure.measurement import SampledVectors
 from attnres_lens.hooks.measure.solver import Fit, check_heads, solve
 
 
 def needed_vectors(wiring: Wiring) -> list[str]:
     """Return the names of the parameters that `fit_mixing` needs. They are copied before the optimizer moves them."""
-    return [name for reader in wiring.readers for name in (reader.gain, reader.bias) if name]
+    of_hidden_norms = [name for reader in wiring.readers for name in (reader.gain, reader.bias) if name]
+    carries = [reader.carries for reader in wiring.readers]
+    return of_hidden_norms + carried_parameters(carries, {source.name for source in wiring.sources})
 
 
 def fit_mixing(
@@ -41,9 +44,11 @@ def fit_mixing(
             embedding = vectors.sources[0]
             reported[index] = torch.full((len(embedding), reach), reader.weights, device=embedding.device)
     normed = [reader.normed for reader in wiring.readers]
-    if wiring.heads == 1:
-        return solve(vectors.sources, readers, n_seen, reported, normed)
-    return check_heads(wiring.heads, vectors.sources, readers, n_seen, reported, normed)
+    if wiring.heads > 1:
+        return check_heads(wiring.heads, vectors.sources, readers, n_seen, reported, normed)
+    fit = solve(vectors.sources, readers, n_seen, reported, normed)
+    sources = {source.name: values for source, values in zip(wiring.sources, vectors.sources, strict=True)}
+    return carry_sources(fit, sources, readers, [reader.carries for reader in wiring.readers], parameters)
 
 
 def _undo_gain(reader: Reader, values: Tensor, parameters: Mapping[str, Tensor]) -> Tensor:

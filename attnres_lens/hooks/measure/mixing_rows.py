@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from attnres_lens.hooks.measure.measurement import Measurement
-from attnres_lens.hooks.measure.rows import Weights, block_weights, fits_softmax
+from attnres_lens.hooks.measure.rows import Weights, block_weights, fits_softmax, slack_for
 from attnres_lens.hooks.measure.solver import rounding_limit
 from attnres_lens.schema import SIGNIFICANT, Status
 
@@ -91,7 +91,7 @@ class _ReaderRow:
         # A reader with one block has no choice, whatever its scale: a first reader may skip the values' norm.
         if alpha.value.shape[1] == 1:
             alpha = Weights(np.where(np.isnan(alpha.value), np.nan, 1.0), alpha.error)
-        slack = 10 * self._limit if self._limit < 1e-3 else self._limit
+        slack = slack_for(self._limit)
         if not (self._reader.softmax and fits_softmax(row[: self._reach], alpha, self._blocks, slack)):
             alpha = alpha.blanked()
         positive = np.maximum(alpha.value, 0)

@@ -22,22 +22,25 @@ class Weights:
         return cls(fit["coefficient"][:, reader, :n_seen], fit["error"][:, reader, :n_seen])
 
     def scaled(self, factor: np.ndarray) -> "Weights":
+        """Multiply by a factor that is known exactly."""
         return Weights(self.value * factor, self.error * np.abs(factor))
 
     def blanked(self) -> "Weights":
+        """Mark every value as unknown."""
         return replace(self, value=np.full_like(self.value, np.nan))
 
     def total(self) -> "Weights":
+        """Return each token's sum, as one column."""
         return Weights(self.value.sum(axis=1, keepdims=True), np.sqrt((self.error**2).sum(axis=1, keepdims=True)))
 
     def relative(self) -> "Weights":
-        """Over each token's mean absolute value, so that equal weights are all 1."""
+        """Divide by each token's mean absolute value, so that equal weights are all 1."""
         known = np.isfinite(self.value)
         size = np.where(known, np.abs(self.value), 0).sum(axis=1, keepdims=True)
         return self.scaled(known.sum(axis=1, keepdims=True) / np.where(size > 0, size, np.nan))
 
     def over(self, scale: "Weights") -> "Weights":
-        """Divided by a per-token scale, whose own error carries over."""
+        """Divide by a per-token scale, whose own error carries over."""
         divisor = np.where(np.abs(scale.value) > SIGNIFICANT * scale.error, scale.value, np.nan)
         value = self.value / divisor
         return Weights(value, np.hypot(self.error, value * scale.error) / np.abs(divisor))
@@ -46,14 +49,14 @@ class Weights:
         return Weights(self.value[:, columns], self.error[:, columns])
 
     def differs(self, other: "Weights | float", slack: float) -> Bool[np.ndarray, "column"]:
-        """Whether, on most tokens where both are known, the gap is beyond the errors and `slack`."""
+        """Return whether, on most tokens where both are known, the gap is beyond the errors and `slack`."""
         value, error = (other.value, other.error) if isinstance(other, Weights) else (other, 0.0)
         excess = np.abs(self.value - value) - SIGNIFICANT * np.hypot(self.error, error) - slack
         return (excess > 0).sum(axis=0) > (excess <= 0).sum(axis=0)
 
 
 def collapse(row: Weights, blocks: Sequence[str]) -> Weights:
-    """One weight per block that the row sees: its sources' coefficients, each counting by its precision."""
+    """Return one weight per block that the row sees: its sources' coefficients, each counting by its precision."""
     starts = [span.start for span in spans(blocks[: row.value.shape[1]])]
     known = np.isfinite(row.value)
     variance = np.maximum(row.error, 1e-30) ** 2
@@ -67,7 +70,7 @@ def collapse(row: Weights, blocks: Sequence[str]) -> Weights:
 def block_weights(
     row: Weights, blocks: Sequence[str], block_rms: Float[np.ndarray, "token source"], value_eps: float | None
 ) -> Weights:
-    """Alpha, if the row is a softmax. Normalised values make M = alpha / √(mean square of the block + eps)."""
+    """Return alpha, if the row is a softmax. Normalised values make M = alpha / √(the block's mean square + eps)."""
     weights = collapse(row, blocks)
     if value_eps is None:
         return weights
@@ -76,13 +79,16 @@ def block_weights(
 
 
 def fits_softmax(row: Weights, alpha: Weights, blocks: Sequence[str], slack: float) -> bool:
-    """Whether nothing that is known speaks against it: one weight per block, none negative, and a sum of 1."""
+    """Return whether all that is known fits a softmax: one weight per block, none negative, and a sum of 1."""
     n_seen = row.value.shape[1]
     inner = [index for index in range(1, n_seen) if blocks[index] == blocks[index - 1]]
     relative = row.relative()
-    negative = replace(alpha, value=np.minimum(alpha.value, 0))
-    return not (
-        relative[inner].differs(relative[[index - 1 for index in inner]], slack).any()
-        or negative.differs(0.0, slack).any()
-        or alpha.total().differs(1.0, slack).any()
-    )
+    splits_a_block = relative[inner].differs(relative[[index - 1 for index in inner]], slack).any()
+    has_negative = replace(alpha, value=np.minimum(alpha.value, 0)).differs(0.0, slack).any()
+    misses_one = alpha.total().differs(1.0, slack).any()
+    return not (splits_a_block or has_negative or misses_one)
+
+
+def slack_for(rounding: float) -> float:
+    """Return by how much two weights may differ and still count as equal, given the limit of rounding."""
+    return 10 * rounding if rounding < 1e-3 else rounding
