@@ -37,6 +37,7 @@ class RecordBuilder:
         wiring: As the user or the model declared it.
         resume: Continue the run if there is one.
         tell: Warns of a topic with a message.
+        storage_options: What fsspec needs to reach a `path` that is a URL.
     """
 
     def __init__(
@@ -47,11 +48,14 @@ class RecordBuilder:
         wiring: Wiring | None,
         resume: bool,
         tell: Callable[[str, str], None],
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._options, self._tell = options, tell
         self._has_probe = attrs["data"]["kind"] != "training batches"
         self._counter = TokenCounter()
-        self.run = RunWriter(path, attrs, token_slots=0 if self._has_probe else options.tokens, resume=resume)
+        token_slots = 0 if self._has_probe else options.tokens
+        access: dict[str, Any] = {} if storage_options is None else {"storage_options": storage_options}
+        self.run = RunWriter(path, attrs, token_slots=token_slots, resume=resume, **access)
         self.writer = RetryingWriter(self.run, tell)
         if self.run.resumed:
             try:

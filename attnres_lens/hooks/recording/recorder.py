@@ -1,7 +1,7 @@
 """`Recorder`, which records a model while somebody else's loop trains it."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, is_dataclass
 from functools import partial
@@ -56,7 +56,10 @@ class Recorder:
         resume: Continue the run at `path` if there is one. Its records from the loop's first step on are set aside.
         config: The training's settings, stored with the run.
         on_record: Called as `on_record(step, scalars)` with each record's headline numbers, on the writing rank.
-        background: Do not wait for records to be written. By default, if the model is not on the CPU.
+        loggers: Each gets `logger.log_record(step, record)` with every whole record, on the writing rank.
+        storage_options: For a `path` that is a URL: what fsspec needs to reach it. They are never stored.
+        background: Do not wait for records to be written. This is the default if the model is not on the CPU, if
+            `path` is a URL, and with more than one rank.
         distributed: Under `torch.distributed`, every rank makes a recorder and rank 0 writes. False: this one is alone.
         loss_name: Which of the logged scalars is the training loss, if its name does not say so.
         replay: Put no hook inside the training's passes, and measure by running them again. By default this is done
@@ -76,6 +79,8 @@ class Recorder:
         resume: bool = False,
         config: Any = None,
         on_record: OnRecord | None = None,
+        loggers: Sequence[Any] = (),
+        storage_options: Mapping[str, Any] | None = None,
         background: bool | None = None,
         distributed: bool = True,
         loss_name: str | None = None,
@@ -114,11 +119,12 @@ class Recorder:
         self._is_set_up = self._is_inside = self._is_closed = False
 
         attrs = _run_attributes(self._model, every, config, loss_name)
-        if background is None:
-            background = device_of(model).type != "cpu"
         self._ranks = Ranks(distributed)
-        open_run = partial(RecordBuilder, path, attrs, options, self._model.declared_wiring, resume)
-        self._feed = RunFeed(self._ranks, open_run, background, on_record)
+        if background is None:
+            background = device_of(model).type != "cpu" or "://" in str(path) or self._ranks.count > 1
+        wiring = self._model.declared_wiring
+        open_run = partial(RecordBuilder, path, attrs, options, wiring, resume, storage_options=storage_options)
+        self._feed = RunFeed(self._ranks, open_run, background, on_record, loggers)
         self._cancel_end_at_exit = at_exit(partial(self._end, "interrupted"))
 
     @contextmanager

@@ -2,9 +2,11 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
+
+import xarray as xr
 
 from attnres_lens.analysis import headline
 from attnres_lens.errors import LensError, LensWarning
@@ -30,6 +32,7 @@ class RunFeed:
         open_run: Makes the record builder on the writing rank, given a way to warn. Its refusal is raised on all.
         background: Do not wait for records to be written.
         on_record: The user's callback.
+        loggers: Each gets every whole record.
     """
 
     def __init__(
@@ -38,8 +41,9 @@ class RunFeed:
         open_run: Callable[[Callable[[str, str], None]], RecordBuilder],
         background: bool,
         on_record: OnRecord | None,
+        loggers: Sequence[Any] = (),
     ) -> None:
-        self._ranks, self._on_record = ranks, on_record
+        self._ranks, self._on_record, self._loggers = ranks, on_record, list(loggers)
         self._jobs = Jobs(background)
         self._logbook = Logbook()
         self._told: set[str] = set()
@@ -110,6 +114,14 @@ class RunFeed:
         self._jobs.drain()
         self._jobs.deliver()
 
+    def _show_to_loggers(self, step: int, record: xr.Dataset) -> None:
+        for number, logger in enumerate(self._loggers):
+            try:
+                logger.log_record(step, record)
+            except Exception as error:
+                message = f"{type(logger).__name__} could not log step {step} ({type(error).__name__}: {error})."
+                self.tell(f"logger {number}", f"{message} Training and recording go on.")
+
     # The methods below run on the writing thread.
 
     def _begin(self, builder: RecordBuilder, step: int) -> None:
@@ -123,6 +135,8 @@ class RunFeed:
         record = self._builder.add(place, reports)
         self._builder.writer.add_scalars(scalars())
         self._builder.writer.send()
+        if record is not None and self._loggers:
+            self._jobs.reply(partial(self._show_to_loggers, place.step, record))
         if record is not None and self._on_record is not None:
             self._jobs.reply(partial(self._on_record, place.step, headline(record)))
 
