@@ -11,6 +11,7 @@ from attnres_lens.errors import InputError, require_count
 from attnres_lens.schema import listed
 
 ABOUT = ("token_sequence", "token_position", "token_id", "token_text")
+ABOUT_PATCHES = ("token_kind", "token_row", "token_column")
 _SIGNS = {ord("\n"): "↵", ord("\t"): "⇥"} | {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"}
 
 
@@ -39,7 +40,7 @@ def tokens(data: Data, step: int | None = None) -> xr.Dataset:
         each_at(run, "token_id", step)  # says why
     holder = group(run, "tokens") or group(run, "depth")
     assert holder is not None
-    record = record_at(holder[list(ABOUT)], step)
+    record = record_at(holder[[name for name in (*ABOUT, *ABOUT_PATCHES) if name in holder]], step)
     assert record is not None
     found = load(record)
     found = found.isel(token=found["token_position"].values >= 0)

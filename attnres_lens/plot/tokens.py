@@ -13,6 +13,7 @@ from attnres_lens.errors import InputError
 from attnres_lens.plot import heatmaps, scales, theme
 from attnres_lens.plot.grid import PanelGrid
 from attnres_lens.plot.heatmaps import Across
+from attnres_lens.plot.patches import patch_figure
 
 #: A line of text is this many characters wide, and a token takes `PADDING` more than its own.
 COLUMNS, PADDING = 100, 0.5
@@ -23,7 +24,7 @@ LONGEST = 24
 def text(
     data: Data, name: str = "token_entropy", step: int | None = None, *, token: int | None = None, **labels: str
 ) -> go.Figure:
-    """Draw the measured text, with each token coloured by a quantity.
+    """Draw the measured text, with each token coloured by a quantity. An image's tokens lie on its patch grid.
 
     Args:
         data: One record or run, measured with `per_token=True`.
@@ -34,6 +35,12 @@ def text(
     """
     key, _ = tokenwise.one_run(data)
     found = tokenwise.per_token(data, name, step, **labels)
+    chosen = [f"{dim} {theme.literal(label)}" for dim, label in labels.items()]
+    chosen += ["mean over readers"] if "reader" not in labels and "reader" in heatmaps.dims_of(name) else []
+    about = " · ".join([theme.literal(long_name(name, found["value"])), *chosen]) + theme.of_heads(found["value"])
+    title = theme.panel_title(key, found, about)
+    if "token_row" in found:
+        return patch_figure(found, title, name, token)
     values = found["value"].values.astype(float)
     words = [word if len(word) <= LONGEST else f"{word[: LONGEST - 1]}…" for word in found["label"].values.tolist()]
     starts, widths, lines, gaps = _typeset(words, found["token_sequence"].values, found["token_position"].values)
@@ -64,12 +71,9 @@ def text(
         box = {"x0": starts[token] - 0.06, "x1": starts[token] + widths[token] - 0.06}
         box |= {"y0": lines[token] - 0.48, "y1": lines[token] + 0.48}
         grid.layout["shapes"].append(box | {"type": "rect", "line": {"color": theme.RUN_COLORS[1], "width": 2.5}})
-    chosen = [f"{dim} {theme.literal(label)}" for dim, label in labels.items()]
-    chosen += ["mean over readers"] if "reader" not in labels and "reader" in heatmaps.dims_of(name) else []
-    about = " · ".join([theme.literal(long_name(name, found["value"])), *chosen]) + theme.of_heads(found["value"])
     hidden = {"visible": False, "fixedrange": True}
     axes = hidden | {"range": [-0.2, COLUMNS + 0.2]}, hidden | {"range": [height / LINE_HEIGHT - 0.5, -0.5]}
-    grid.frame(0, theme.panel_title(key, found, about), *axes)
+    grid.frame(0, title, *axes)
     return grid.figure(bottom=8, left=4, barmode="overlay", coloraxis=scale.axis(theme.literal(name), min(height, 240)))
 
 
