@@ -19,6 +19,7 @@ import attnres_lens as al
 
 #: Each has about 150M parameters. Width, width of the MLP, layers, and size of the vocabulary.
 SHAPES = {"wide": (1024, 2816, 7, 32_000), "deep": (576, 1536, 31, 49_152)}
+N_SEQUENCES = 4
 
 
 def llama(width: int, mlp_width: int, n_layers: int, vocabulary: int) -> torch.nn.Module:
@@ -53,7 +54,7 @@ def measure(name: str, n_tokens: int) -> str:
     """Return one row of the table."""
     torch.manual_seed(0)
     model = llama(*SHAPES[name])
-    ids = torch.randint(model.config.vocab_size, (1, n_tokens))
+    ids = torch.randint(model.config.vocab_size, (N_SEQUENCES, n_tokens // N_SEQUENCES))
     model_bytes = sum(parameter.nbytes for parameter in model.parameters())
     with torch.no_grad():
         forward = seconds(lambda: model(ids))

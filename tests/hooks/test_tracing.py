@@ -133,12 +133,21 @@ def test_a_trace_holds_no_copy_of_a_large_model():
     assert 0 < changes.cumsum(0).max() < model.lm_head.weight.nbytes * 1.5
 
 
+def test_traces_that_are_kept_together_share_their_matrices(as_if_large):
+    as_if_large()
+    model = Stack()
+    first, second = (trace(model, CALL).weights["head.weight"] for _ in range(2))
+    assert first.data_ptr() == second.data_ptr()
+
+
 def test_a_trace_that_is_dropped_frees_its_tensors_at_once(as_if_large):
     as_if_large()
     traced = trace(Stack(), CALL)
     held = [traced.sightings[0].tensor, traced.results[0].tensor, traced.weights["head.weight"]]
-    references = [weakref.ref(tensor.untyped_storage()) for tensor in held]
-    del traced, held
+    references = [weakref.ref(tensor) for tensor in held]
+    del held
+    assert all(reference() is not None for reference in references)
+    del traced
     assert [reference() for reference in references] == [None] * 3
 
 

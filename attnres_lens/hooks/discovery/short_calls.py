@@ -12,8 +12,11 @@ from torch.utils._pytree import tree_map_only
 from attnres_lens.hooks.core.calls import Call
 from attnres_lens.hooks.core.compiling import FLEX_MODULE
 from attnres_lens.hooks.core.inputs import vocabulary_size
+from attnres_lens.hooks.discovery.stand_ins import is_large
 
 SHORT_BATCH, SHORT_LENGTH = 2, 12
+#: Discovery's memory grows with its tokens, so a large model is traced on this many in all.
+LARGE_MODEL_TOKENS = 10
 MIN_DISTINCT_TOKENS = 4
 
 #: Optional arguments that tell an attention kernel where the documents of a packed row lie.
@@ -35,7 +38,8 @@ def short_calls(model: nn.Module, call: Call) -> list[Call]:
     calls = [few_rows] if len(rows) == call.batch else [few_rows, call]
     if ids is None or is_real is None or is_real.shape != ids.shape:
         return calls
-    few_tokens = _with_few_tokens(few_rows, is_real[rows.to(is_real.device)])
+    short_length = LARGE_MODEL_TOKENS // len(rows) if is_large(model) else SHORT_LENGTH
+    few_tokens = _with_few_tokens(few_rows, is_real[rows.to(is_real.device)], short_length)
     return [_with_varied_ids(model, few_tokens), *calls]
 
 
@@ -62,12 +66,12 @@ def _with_rows(call: Call, rows: Int[Tensor, " row"]) -> Call:
     return call.map(select)
 
 
-def _with_few_tokens(call: Call, is_real: Bool[Tensor, "batch pos"]) -> Call:
+def _with_few_tokens(call: Call, is_real: Bool[Tensor, "batch pos"], short_length: int) -> Call:
     """Keep each row's first real tokens. A row that has too few repeats them."""
     batch, length = is_real.shape
     real_first = is_real.byte().argsort(dim=1, descending=True, stable=True)
     n_real = is_real.sum(dim=1, keepdim=True).clamp(min=1)
-    columns = real_first.gather(1, torch.arange(SHORT_LENGTH, device=is_real.device) % n_real)
+    columns = real_first.gather(1, torch.arange(short_length, device=is_real.device) % n_real)
 
     def cut(tensor: Tensor) -> Tensor:
         kept = columns.to(tensor.device)
@@ -81,17 +85,17 @@ def _with_few_tokens(call: Call, is_real: Bool[Tensor, "batch pos"]) -> Call:
             return torch.stack([mask[..., places[:, None], places] for mask, places in rows])
         return tensor
 
-    return _with_short_block_masks(_without(call.map(cut), PACKING_ARGUMENTS))
+    return _with_short_block_masks(_without(call.map(cut), PACKING_ARGUMENTS), short_length)
 
 
-def _with_short_block_masks(call: Call) -> Call:
+def _with_short_block_masks(call: Call, length: int) -> Call:
     """Make FlexAttention's masks anew. At full length, running eagerly would hold the whole matrix of scores."""
     flex = sys.modules.get(FLEX_MODULE)
     if flex is None:
         return call
 
     def shorten(mask: Any) -> Any:
-        return flex.create_block_mask(mask.mask_mod, None, None, SHORT_LENGTH, SHORT_LENGTH, mask.kv_indices.device)
+        return flex.create_block_mask(mask.mask_mod, None, None, length, length, mask.kv_indices.device)
 
     def is_block_mask(value: Any) -> bool:
         return isinstance(value, flex.BlockMask)

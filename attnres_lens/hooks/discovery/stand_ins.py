@@ -59,11 +59,10 @@ class StandIns:
         self.drawn_shapes = set()
 
         sizes = [weight.numel() for weight in self.names] + [math.prod(layer.shape) for layer in self._packed.values()]
-        largest = max(sizes, default=0)
-        is_small_model = sum(sizes) <= MAX_COPIED_PARAMETERS
+        is_small_model = not is_large(model)
         self._copies_matrices = is_small_model and not sharding.is_sharded(model)
-        may_overlap = not (is_small_model or contiguous)
-        self._matrices = DrawnMatrices(min(largest, int(POOL_SHARE * sum(sizes))) if may_overlap else largest)
+        max_pool_size = math.inf if is_small_model or contiguous else POOL_SHARE * sum(sizes)
+        self._matrices = DrawnMatrices(max((size for size in sizes if size <= max_pool_size), default=0))
 
         table = _largest_embedding(model)
         self.weights = {}
@@ -121,6 +120,12 @@ class StandIns:
     def _dtype_for(self, tensor: Tensor) -> torch.dtype:
         is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
         return torch.float32 if self._upcast and is_narrow else tensor.dtype
+
+
+def is_large(model: nn.Module) -> bool:
+    """Return whether the model has too many weights to be copied, counting those that are packed."""
+    n_packed = sum(math.prod(layer.shape) for layer in packed_layers(model).values())
+    return n_packed + sum(weight.numel() for weight in model.parameters()) > MAX_COPIED_PARAMETERS
 
 
 def _largest_embedding(model: nn.Module) -> Tensor | None:

@@ -9,6 +9,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from attnres_lens.hooks.core.calls import Call
 from attnres_lens.hooks.core.tensors import at_least_float32
 
+#: No stream is this many times wider than the shorter side of every matrix.
+MAX_BOTTLENECK = 8
+
 
 class TensorCopies:
     """Copies tensors, which the model may write to later.
@@ -38,7 +41,7 @@ class TensorCopies:
     def copy(self, tensor: Tensor, outer_width: int | None, upcast: bool) -> Tensor:
         """Return a copy, which is shared with earlier hooks if the tensor has not changed since they saw it.
 
-        A hidden layer that is wider than the stream keeps its shape, but has its first token's values throughout.
+        The logits, and a hidden layer that is wider than the stream, keep their shape but only their first token.
 
         Args:
             tensor: What a hook sees.
@@ -46,8 +49,10 @@ class TensorCopies:
             upcast: Make the copy in at least float32.
         """
         values = at_least_float32(tensor.detach()) if upcast else tensor.detach()
-        is_hidden_layer = outer_width is not None and values.shape[-1] > max(outer_width, self._max_stream_width)
-        if is_hidden_layer and values.numel():
+        width = values.shape[-1]
+        is_hidden_layer = outer_width is not None and width > max(outer_width, self._max_stream_width)
+        is_logits = width > MAX_BOTTLENECK * self._max_stream_width
+        if (is_hidden_layer or is_logits) and values.numel():
             first_token = values[(0,) * (values.ndim - 1)]
             return first_token.clone().expand(values.shape)
         copy = self._copies.get(tensor)

@@ -73,7 +73,7 @@ class TracedTensor:
     edge: Edge | None
     """Its place in the autograd graph."""
     tensor: Tensor
-    """A copy of its values. In a large model, a sublayer's wide hidden layer has its first token's throughout."""
+    """A copy of its values. In a large model, the logits and wide hidden layers repeat their first token's."""
     operation: int = 0
     """If not 0, no hook saw it: it is the result of this torch call after that side of the visit."""
 
