@@ -260,12 +260,64 @@ def test_a_layer_that_writes_its_own_gradient_changes_neither_the_estimates_nor_
     assert (layer.weight.grad == 1).all()
 
 
+def test_a_loss_without_a_gradient_has_no_estimates_but_edges_are_run():
+    edge = [("final", "attn.1")]
+    result = al.ablate(ours(), IDS, "edge", exact=edge, loss=lambda logits, ids: losses(logits).detach())
+    assert result["estimate"].isnull().all()
+    xr.testing.assert_allclose(
+        result["loss_change"], al.ablate(ours(), IDS, "edge", exact=edge)["loss_change"], atol=1e-5
+    )
+
+
 def test_layers_that_are_always_checkpointed_give_the_same_estimates():
     model = gpt2().double()
     expected = al.ablate(model, IDS, "edge", exact=0)
     for layer in model.transformer.h:
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
     close(al.ablate(model, IDS, "edge", exact=0)["estimate"], expected["estimate"])
+
+
+def translator(kind):
+    """Return an encoder-decoder, and the path of the last sublayer's output in each stack."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 50, "d_model": 48}
+    if kind == "t5":
+        config = transformers.T5Config(**sizes, d_kv=12, d_ff=64, num_layers=2, num_heads=4, decoder_start_token_id=0)
+        paths = {
+            "encoder": "encoder.block.1.layer.1.DenseReluDense",
+            "decoder": "decoder.block.1.layer.2.DenseReluDense",
+        }
+        return transformers.T5ForConditionalGeneration(config), paths
+    paths = {stack: f"model.{stack}.layers.1.fc2" for stack in ("encoder", "decoder")}
+    for stack in paths:
+        sizes |= {f"{stack}_layers": 2, f"{stack}_attention_heads": 2, f"{stack}_ffn_dim": 64}
+    return transformers.BartForConditionalGeneration(transformers.BartConfig(**sizes, init_std=0.2)), paths
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stack", ["encoder", "decoder"])
+@pytest.mark.parametrize("kind", ["t5", "bart"])
+def test_a_source_of_either_stack_is_replaced_on_that_stacks_real_tokens(kind, stack):
+    model, last_sublayers = translator(kind)
+    model = model.double().eval()
+    is_real = {
+        "encoder": torch.arange(6) < torch.tensor([[6], [3]]),
+        "decoder": torch.arange(6) < torch.tensor([[4], [6]]),
+    }
+    labels = IDS[2:].masked_fill(~is_real["decoder"], -100)
+    inputs = {"input_ids": IDS[:2], "attention_mask": is_real["encoder"].long(), "labels": labels}
+    result = al.ablate(model, inputs, how="mean", stack=stack)
+    assert result["loss_change"].notnull().all()
+    if kind == "bart":  # it is PostNorm
+        assert result["rounding"].isnull()
+        with pytest.raises(al.InputError, match="only whole sources"):
+            al.ablate(model, inputs, "edge", stack=stack)
+
+    before = model(**inputs).loss.item()
+    last = model.get_submodule(last_sublayers[stack])
+    last.register_forward_hook(lambda module, args, output: output[is_real[stack]].mean(0).expand_as(output))
+    close(result["loss"], before)
+    np.testing.assert_allclose(result["loss_change"][-1], model(**inputs).loss.item() - before, rtol=1e-5)
 
 
 def test_a_reader_on_the_stream_itself_is_refused():

@@ -88,7 +88,8 @@ def _ablate(
     """Plan the edits, run them and label the results. `record` is that of the unedited model."""
     has_unexplained_reader = (record["unexplained"] > 3 * record["unexplained_limit"]).any()
     # A record also explains a stream that goes through norms, but an edit cannot rebuild that from the sources.
-    is_explained = not has_unexplained_reader and trials.is_explained is not False
+    carries_sources = any(reader.carries for reader in trials.wiring.readers)
+    is_explained = not (has_unexplained_reader or carries_sources)
     edits_readers = by in ("edge", "alpha") or how == "renormalise"
     if edits_readers:
         if not is_explained:

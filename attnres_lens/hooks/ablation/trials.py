@@ -44,8 +44,7 @@ class AblationTrials:
         self.reader_states: list[ReaderState] = []
         unedited = self._run(MixingEdit(reader=self.reader_states.append))
         self.sources = unedited.sources
-        self.is_explained = unedited.is_explained()
-        """Whether the last reader is a weighted sum of the sources as they were made, or None if that is unknown."""
+        self._was_explained = unedited.is_explained()
         sums, counts = self._losses(unedited.output)
         self._sums, self._counts = _as_array(sums), _as_array(counts)
         self.loss = float(self._sums.sum() / self._counts.sum())
@@ -54,7 +53,7 @@ class AblationTrials:
     def loss_change(self, edit: MixingEdit) -> LossChange:
         """Return the change in loss under an edit, or NaN if the edit did not reach the stream."""
         edited = self._run(edit)
-        if edit.sources and self.is_explained and edited.is_explained() is False:
+        if edit.sources and self._was_explained and edited.is_explained() is False:
             return LossChange(math.nan)  # the tap is on a copy, and the stream kept the old values
         sums, _ = self._losses(edited.output)
         changes = _as_array(sums) - self._sums
@@ -64,7 +63,7 @@ class AblationTrials:
     def reader_gradients(self) -> list[TokenVectors]:
         """Return the gradient of the loss at each reader's own input, from one backward pass.
 
-        A sublayer that runs without gradients has NaN.
+        A sublayer that runs without gradients has NaN. So have all if the loss has none, as under dynamic quantisation.
         """
         offsets: list[Tensor] = []
 
@@ -77,6 +76,8 @@ class AblationTrials:
             edited = self._run(MixingEdit(reader=add_zeros), grads=True)
             sums, counts = self._losses(edited.output)
             loss = sums.sum() / counts.sum()
+            if not loss.requires_grad:
+                return [torch.full_like(offset, math.nan) for offset in offsets]
             for scale in FLOAT16_SCALES if self._in_float16 else (1.0,):
                 grads = torch.autograd.grad(loss * scale, offsets, retain_graph=self._in_float16, allow_unused=True)
                 if all(grad is None or grad.isfinite().all() for grad in grads):
