@@ -66,7 +66,9 @@ def test_whisper_on_a_waveform_a_stack_at_a_time(pretrained):
 
     decoder = al.capture(model, {"array": chord(16000), "sampling_rate": 16000}, per_token=True)
     ids = torch.tensor(decoder["token_id"].values)[None]
-    modules = [part for layer in model.model.decoder.layers for part in (layer.self_attn, layer.encoder_attn, layer.fc2)]
+    modules = [
+        part for layer in model.model.decoder.layers for part in (layer.self_attn, layer.encoder_attn, layer.fc2)
+    ]
     assert_sources_are(decoder, output_rms(modules, lambda: model(features, decoder_input_ids=ids)))
     assert (encoder.attrs["stack"], decoder.attrs["stack"]) == ("encoder", "decoder")
     assert decoder["source"].values.tolist()[-3:] == ["attn.3", "cross.3", "mlp.3"]
@@ -79,14 +81,20 @@ def test_whisper_on_a_waveform_a_stack_at_a_time(pretrained):
 
 def test_registers_and_patches_are_told_apart_and_drawn_where_they_lie(tmp_path):
     sizes = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16, "patch_size": 4}
-    model = transformers.Dinov2WithRegistersModel(transformers.Dinov2WithRegistersConfig(**sizes, num_register_tokens=2))
+    model = transformers.Dinov2WithRegistersModel(
+        transformers.Dinov2WithRegistersConfig(**sizes, num_register_tokens=2)
+    )
     with pytest.raises(al.InputError, match=r"model\.processor"):
         al.capture(model, picture())
-    model.processor = lambda images, **_: {"pixel_values": torch.tensor(np.array(images[0])).permute(2, 0, 1)[None] / 255}
+    model.processor = lambda images, **_: {
+        "pixel_values": torch.tensor(np.array(images[0])).permute(2, 0, 1)[None] / 255
+    }
     record = al.capture(model, picture(16, 12), per_token=True)
     assert record["token_kind"].values.tolist() == ["class", "register", "register"] + ["patch"] * 12
     al.save_run({0: record}, tmp_path / "run.zarr")
-    (drawn,) = al.plot.text(al.open_run(tmp_path / "run.zarr"), "token_contribution", reader="final", source="embed").data
+    (drawn,) = al.plot.text(
+        al.open_run(tmp_path / "run.zarr"), "token_contribution", reader="final", source="embed"
+    ).data
     expected = record["token_contribution"].sel(reader="final", source="embed").values
     np.testing.assert_allclose(np.array(drawn.z)[2:], expected[3:].reshape(3, 4))
     np.testing.assert_allclose(np.array(drawn.z)[0, :3], expected[:3])
