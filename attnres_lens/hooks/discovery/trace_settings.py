@@ -65,7 +65,7 @@ def _repeated_class_that_raised(error: Exception, model: nn.Module) -> type[nn.M
     """Return the class of the innermost module that was running, if the model has several, as it has of a sublayer."""
     modules = {id(module): module for module in model.modules()}
     selves = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    running = [type(owner) for owner in selves if id(owner) in modules]
+    running = [type(modules[id(owner)]) for owner in selves if id(owner) in modules]
     if not running:
         return None
     n_instances = sum(type(module) is running[-1] for module in modules.values())
