@@ -15,7 +15,7 @@ from attnres_lens.hooks.ablation.passes import EditedPass, MixingEdit
 from attnres_lens.hooks.ablation.reader_state import ReaderState, TokenVectors
 from attnres_lens.hooks.core.calls import Call
 from attnres_lens.hooks.core.compiling import exact_flex_attention
-from attnres_lens.hooks.core.inputs import IGNORED, Batch, default_loss, next_token_loss
+from attnres_lens.hooks.core.losses import IGNORED, Batch, default_loss, next_token_loss
 from attnres_lens.hooks.core.model_state import preserve_model_state
 from attnres_lens.hooks.core.wiring import Wiring
 from attnres_lens.hooks.measure.collecting import Collector

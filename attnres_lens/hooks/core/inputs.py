@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from attnres_lens.errors import InputError
 from attnres_lens.hooks.core import media
 from attnres_lens.hooks.core.calls import Call
-from attnres_lens.hooks.core.losses import IGNORED, Batch, default_loss, is_encoder_decoder, next_token_loss, targets_of  # noqa: F401
+from attnres_lens.hooks.core.losses import IGNORED, Batch, is_encoder_decoder, targets_of
 from attnres_lens.hooks.core.model_state import preserve_model_state
 from attnres_lens.text import require_characters
 
@@ -130,8 +130,12 @@ def _written_by(model: Any, call: Call, start: int) -> tuple[Tensor, Tensor]:
 
 
 def device_of(model: nn.Module) -> torch.device:
-    """Return the device of the first parameter that has not been offloaded."""
+    """Return the device of the first parameter that is not offloaded, or else the one that accelerate computes on."""
     devices = [parameter.device for parameter in model.parameters()] or [torch.device("cpu")]
+    hook = vars(model).get("_hf_hook")
+    for part in getattr(hook, "hooks", [hook]):
+        if getattr(part, "execution_device", None) is not None:
+            devices.append(torch.device(part.execution_device))
     return next((device for device in devices if device.type != "meta"), devices[0])
 
 

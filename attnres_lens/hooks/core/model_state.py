@@ -14,6 +14,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from attnres_lens.hooks.core.compiling import eager, quiet_flex_attention
 
+LARGE_BUFFER = 2**16
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
@@ -78,7 +79,7 @@ class RandomState:
     """The state of the generators of torch, numpy and Python, and of any others that are given, at one moment."""
 
     def __init__(self, accelerators: Iterable[torch.device] = (), generators: Iterable[Any] = ()) -> None:
-        everywhere = [torch.default_generator, random, np.random, *generators]
+        everywhere: list[Any] = [torch.default_generator, random, np.random, *generators]
         self._states = [(generator, _state_of(generator)) for generator in everywhere]
         self._on_devices = {device: torch.get_device_module(device).get_rng_state(device) for device in accelerators}
 
@@ -132,12 +133,19 @@ def _in_eval_mode(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _buffers_kept(model: nn.Module) -> Iterator[None]:
-    saved = [(buffer, buffer.detach().clone()) for buffer in model.buffers() if not buffer.is_inference()]
+    saved = [(buffer, buffer.detach().clone()) for buffer in model.buffers() if _may_change(buffer)]
     try:
         yield
     finally:
         for buffer, values in saved:
             buffer.data.copy_(values)
+
+
+def _may_change(buffer: torch.Tensor) -> bool:
+    """A large matrix of bytes or packed integers is a quantised weight, and copying those would copy the model."""
+    is_packed = buffer.element_size() == 1 or buffer.dtype == torch.int32
+    is_weight = is_packed and buffer.ndim == 2 and buffer.numel() > LARGE_BUFFER
+    return not (is_weight or buffer.is_inference())
 
 
 @contextmanager

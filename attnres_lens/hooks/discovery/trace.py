@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from attnres_lens.hooks.core.calls import Call, arguments, pick, tensors
-from attnres_lens.hooks.core.compiling import FLEX_MODULE
+from attnres_lens.hooks.core.compiling import FLEX_MODULE, exact_flex_attention
 from attnres_lens.hooks.core.forward_errors import explain_forward_errors
 from attnres_lens.hooks.core.model_state import attributes_kept, preserve_model_state
 from attnres_lens.hooks.core.operations import Operations
@@ -263,11 +263,15 @@ def _saved_for_backward(keep: bool) -> saved_tensors_hooks:
 
 @contextmanager
 def _flex_attention_allowed() -> Iterator[None]:
-    """On a CPU, FlexAttention refuses inputs that need gradients, as it has no backward pass. A trace runs none."""
+    """On a CPU, FlexAttention refuses inputs that need gradients, as it has no backward pass. A trace runs none.
+
+    What its `score_mod` uses must be in the graph, to be counted among the sublayer's parameters.
+    """
     flex = sys.modules.get(FLEX_MODULE)
     with ExitStack() as stack:
         if flex is not None:
             stack.enter_context(patch.object(flex, "_validate_device", lambda *_: None))
+        stack.enter_context(exact_flex_attention())
         yield
 
 
