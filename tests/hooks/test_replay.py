@@ -43,7 +43,7 @@ def counting_backend(graphs, runs, name="counting"):
         graphs.append(graph)
         return lambda *args: runs.append(1) or graph(*args)
 
-    backend.compiler_name = name
+    backend.__name__ = name
     return backend
 
 

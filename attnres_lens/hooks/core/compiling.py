@@ -82,7 +82,8 @@ def exact_flex_attention(on_call: Callable[[], None] = lambda: None) -> Iterator
     @contextmanager
     def traced() -> Iterator[Any]:
         on_call()
-        with torch.compiler.set_stance("default"), original() as backend:
+        with torch.compiler.set_stance("default"), original() as backend, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The .grad attribute of a Tensor")  # dynamo causes this one itself
             yield backend
 
     with patch.object(flex, "setup_compilation_env", traced):
