@@ -2,7 +2,7 @@
 
 from attnres_lens.store.ablations import save_ablation
 from attnres_lens.store.fingerprints import report_identical
-from attnres_lens.store.paths import local_path, require_free, set_aside
+from attnres_lens.store.paths import local_path, require_free, run_location, set_aside
 from attnres_lens.store.pending import expect_write
 from attnres_lens.store.reading import find_runs, open_committed, open_run, open_runs, verify_run
 from attnres_lens.store.root import is_run, last_commit
@@ -22,6 +22,7 @@ __all__ = [
     "open_runs",
     "report_identical",
     "require_free",
+    "run_location",
     "save_ablation",
     "save_run",
     "scalar_key",

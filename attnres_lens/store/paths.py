@@ -3,7 +3,9 @@
 import os
 import re
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -29,6 +31,11 @@ def local_path(path: PathLike) -> Path:
             "the runs to or from there."
         )
     return Path(path).expanduser().absolute()
+
+
+def run_location(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> Path:
+    """Return where a run or a folder of runs is, in a form that can be compared."""
+    return local_path(path)
 
 
 def lock(path: Path) -> FileLock:
