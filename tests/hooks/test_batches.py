@@ -7,6 +7,7 @@ import transformers
 from oracles import MEASURED, assert_same_record, last_record, llama, next_token_loss, rms, tokens
 
 import attnres_lens as al
+from attnres_lens.hooks.core.masks import real_tokens
 
 IDS = tokens(2, 10)
 CAUSAL = torch.ones(10, 10, dtype=torch.bool).tril()
@@ -37,7 +38,7 @@ def test_a_square_mask_leaves_the_padding_out(record, form, padding):
 
 @pytest.mark.parametrize("told_by", ["position_ids", "attention_mask"])
 def test_a_packed_row_gives_the_record_of_its_documents(told_by):
-    lengths = torch.tensor([3, 2, 5])
+    lengths = torch.tensor([4, 1, 5])
     document = torch.arange(3).repeat_interleave(lengths)
     told = {
         "position_ids": torch.cat([torch.arange(length) for length in lengths])[None],
@@ -47,6 +48,20 @@ def test_a_packed_row_gives_the_record_of_its_documents(told_by):
     packed = al.capture(model, {"input_ids": IDS[:1], told_by: told[told_by]}, **options)
     apart = al.capture(model, [part.tolist() for part in IDS[0].split(lengths.tolist())], **options)
     assert_same_record(packed, apart, [*MEASURED, "loss", "token_id", "token_position", "token_sequence"])
+
+
+@pytest.mark.parametrize("lengths", [[10, 10], [10, 4]])
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize(
+    "form",
+    [lambda attends: ~attends[:, None], additive, torch.Tensor.float, torch.Tensor.long],
+    ids=["true means hidden", "additive without heads", "ones and zeros", "integers"],
+)
+def test_other_conventions_of_a_square_mask(form, causal, lengths):
+    real = torch.arange(10) < torch.tensor(lengths)[:, None]
+    attends = real[:, None, :] & (CAUSAL if causal else real[:, :, None])
+    if not attends.all() or form(attends).dtype != torch.bool:  # all False is also a batch of padding
+        assert torch.equal(real_tokens(form(attends)), real)
 
 
 def test_a_first_micro_batch_of_padding_alone_costs_nothing(record):

@@ -1,6 +1,7 @@
 """Parameters' gradients, against autograd on an unwatched twin, however the loop treats `.grad`."""
 
 import random
+from collections import deque
 from functools import partial
 
 import numpy as np
@@ -177,6 +178,24 @@ def test_our_passes_leave_every_generator_as_it_was(record, probe, generator):
 
     actual, twin = record(make, backward, probe=probe)
     assert actual["train_model_grad_norm"] == pytest.approx(grad_norm(twin), rel=1e-5)
+
+
+def test_what_a_model_stores_on_itself_is_as_it_was():
+    class Remembering(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.calls, self.lengths, self.last = gpt2(), torch.zeros(()), deque(), None
+
+        def forward(self, ids):
+            self.calls += 1
+            self.lengths.append(ids.shape[1])
+            self.last = self.inner(ids)
+            return self.last.logits
+
+    model = Remembering()
+    logits = model(BATCH)
+    al.capture(model, PROBE)
+    assert (model.calls, list(model.lengths)) == (1, [8]) and model.last["logits"] is logits
 
 
 def test_a_long_probe_leaves_a_cache_as_it_was():

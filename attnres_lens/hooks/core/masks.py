@@ -27,7 +27,10 @@ def real_tokens(attention_mask: Any) -> Bool[Tensor, "batch pos"] | None:
     # A row that hides everything gives NaN, so padding is often left to attend to itself alone, or to everything.
     is_isolated = (attends.count_nonzero(dim=1) == 1) & (attends.count_nonzero(dim=2) == 1)
     is_opened_up = attends.all(dim=2) & ~attends[:, -1]
-    return attends_itself & ~is_isolated & ~is_opened_up
+    real = attends_itself & ~is_opened_up
+    in_company = (real & ~is_isolated).long()
+    is_between = (in_company.cumsum(dim=1) > 0) & (in_company.flip(1).cumsum(dim=1).flip(1) > 0)
+    return real & is_between  # an isolated token between others is a document of its own
 
 
 def document_restarts(attention_mask: Any, positions: Any) -> Bool[Tensor, "batch pos"] | None:
@@ -59,13 +62,24 @@ def _attends(attention_mask: Any) -> Bool[Tensor, "batch query key"] | None:
     if not isinstance(attention_mask, Tensor) or attention_mask.ndim not in (3, 4):
         return None
     mask = attention_mask.detach()
-    if mask.ndim == 4:
-        is_additive, mask = mask.is_floating_point(), mask[:, 0]
-    else:
-        is_additive = False
+    mask = mask[:, 0] if mask.ndim == 4 else mask
     n_queries = mask.shape[1]
     if n_queries > 1:
         mask = mask[..., -n_queries:]
-    if is_additive:
-        return mask > HIDDEN * 0.99  # bfloat16 rounds the value
-    return mask != 0
+    if not mask.is_floating_point():
+        allowed = mask != 0
+        return allowed ^ _means_hidden(allowed) if mask.shape[1] == mask.shape[2] > 1 else allowed
+    not_hidden = mask > HIDDEN * 0.99  # bfloat16 rounds the value
+    if attention_mask.ndim == 4:
+        return not_hidden
+    is_zeros_and_ones = (mask.amin() >= 0) & (mask.amax() == 1)
+    return torch.where(is_zeros_and_ones, mask != 0, not_hidden)
+
+
+def _means_hidden(flags: Bool[Tensor, "batch query key"]) -> Bool[Tensor, ""]:
+    """Return whether True means "hidden", as it does in Megatron. Read the usual way, such a mask makes no sense."""
+    diagonal = flags.diagonal(dim1=1, dim2=2)
+    sees_only_others = flags.any() & ~diagonal.any()
+    sees_the_future = ~(~flags).triu(1).any() & ~diagonal[:, 1:].all()
+    sees_padding = (flags & diagonal[:, :, None] & ~diagonal[:, None]).any()
+    return sees_only_others | sees_the_future | sees_padding

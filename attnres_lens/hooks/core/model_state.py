@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointFunction
 
 from attnres_lens.hooks.core.compiling import eager, quiet_flex_attention
+from attnres_lens.hooks.core.saved_state import attributes_kept  # noqa: F401
 
 LARGE_BUFFER = 2**16
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
@@ -172,24 +173,3 @@ def _gradients_set_aside(model: nn.Module) -> Iterator[None]:
         for parameter, grad in grads.items():
             if parameter.grad is not grad:
                 parameter.grad = grad
-
-
-@contextmanager
-def attributes_kept(model: nn.Module) -> Iterator[None]:
-    """Undo what modules store on themselves, such as a cache that a longer input has rebuilt."""
-    bindings = [(vars(module), dict(vars(module))) for module in model.modules()]
-    values = [value for _, saved in bindings for value in saved.values()]
-    containers = [(value, value.copy()) for value in values if isinstance(value, dict | list)]
-    try:
-        yield
-    finally:
-        for attributes, saved in bindings:
-            for name in attributes.keys() - saved.keys():
-                del attributes[name]
-            attributes.update(saved)
-        for container, contents in containers:
-            container.clear()
-            if isinstance(container, list):
-                container.extend(contents)
-            else:
-                container.update(contents)

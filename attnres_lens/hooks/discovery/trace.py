@@ -254,7 +254,7 @@ def _saved_for_backward(keep: bool) -> saved_tensors_hooks:
     """Drop or keep what autograd saves. Either way it stays out of any activation checkpoint that the caller is in."""
 
     def refuse(_: None) -> NoReturn:
-        raise SavedTensorWanted
+        raise SavedTensorWanted("This tensor is from the pass in which attnres-lens traced the model, not from yours.")
 
     if keep:
         return saved_tensors_hooks(Tensor.detach, lambda saved: saved)
