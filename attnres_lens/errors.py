@@ -27,6 +27,10 @@ class StoreError(LensError, OSError):
     """A run is damaged, is in a newer format, or cannot be written."""
 
 
+class MissingPackageError(LensError, ModuleNotFoundError):
+    """A part of attnres-lens needs a package that is not installed."""
+
+
 class LensWarning(UserWarning):
     """A result is there, but part of it is missing or should not be trusted."""
 

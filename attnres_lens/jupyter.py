@@ -3,6 +3,8 @@
 import sys
 from typing import TYPE_CHECKING
 
+from attnres_lens.errors import MissingPackageError
+
 if TYPE_CHECKING:
     import xarray as xr
 
@@ -18,6 +20,8 @@ def register() -> None:
 
 
 def _to_html(data: "xr.Dataset | xr.DataTree") -> str:
-    from attnres_lens.reporting.notebook_repr import to_html
-
+    try:
+        from attnres_lens.reporting.notebook_repr import to_html
+    except MissingPackageError:  # the light install cannot draw, and must not break the view of every dataset
+        return data._repr_html_()
     return to_html(data)

@@ -6,17 +6,15 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager
 from typing import Any
 
-import tyro
+import lazy_loader
 
-from attnres_lens.cli import measuring, reporting, serving, training
 from attnres_lens.errors import LensError, LensWarning
 
 BAD_INPUT, INTERRUPTED = 2, 130
-DESCRIPTION = "See how a transformer mixes information across depth."
-COMMANDS: dict[str, Any] = serving.COMMANDS | measuring.COMMANDS | training.COMMANDS | reporting.COMMANDS
+__getattr__, _, _ = lazy_loader.attach(__name__, submod_attrs={"parsing": ["COMMANDS"]})
 
 
 def main(args: Sequence[str] | None = None) -> int:
@@ -30,8 +28,10 @@ def main(args: Sequence[str] | None = None) -> int:
     # SIGTERM acts like Ctrl-C, so that runs are closed and the server is stopped.
     earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        from attnres_lens.cli.parsing import parse  # in here, since the light install lacks what it imports
+
         with _one_line_warnings():
-            return _parse(args).run() or 0
+            return parse(args).run() or 0
     except (LensError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return BAD_INPUT
@@ -58,27 +58,3 @@ def _one_line_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.showwarning = show  # type: ignore[assignment]
         yield
-
-
-def _parse(args: Sequence[str] | None) -> Any:
-    """Return the command that `args` describe.
-
-    If a configuration refuses its values, that error is raised. tyro would show it in a box, under the name of its
-    own internals, so what tyro prints is held back until it is known to be about something else.
-    """
-    printed = io.StringIO()
-    try:
-        with redirect_stderr(printed):
-            return tyro.extras.subcommand_cli_from_dict(
-                COMMANDS, args=args, prog="attnres-lens", description=DESCRIPTION
-            )
-    except SystemExit as stop:
-        cause = stop.__context__
-        while cause is not None and not isinstance(cause, LensError):
-            cause = cause.__context__
-        if cause is None:
-            raise
-        printed.truncate(0)
-        raise cause from None
-    finally:
-        sys.stderr.write(printed.getvalue())
