@@ -25,6 +25,8 @@ from .hooks.recording.lightning_callback import LightningCallback as LightningCa
 from .hooks.recording.recorder import Recorder as Recorder
 from .hooks.recording.trainer_callback import TrainerCallback as TrainerCallback
 from .loading import load_model as load_model
+from .loggers.to_tensorboard import TensorBoardLogger as TensorBoardLogger
+from .loggers.to_wandb import WandbLogger as WandbLogger
 from .retrofitting.handle import Retrofit as Retrofit
 from .retrofitting.handle import retrofit as retrofit
 from .series import capture_checkpoints as capture_checkpoints

@@ -1,12 +1,17 @@
 """The callbacks, in the real trainers."""
 
+import csv
+import time
+
 import numpy as np
 import pytest
 import torch
 import transformers
+from logged import board_values, offline_wandb, wandb_axes, wandb_rows  # noqa: F401
 from oracles import assert_same_record, assert_same_weights, gpt2, next_token_loss, ours, tokens
 
 import attnres_lens as al
+from attnres_lens.hooks.recording.record_builder import RecordBuilder
 
 pytestmark = [pytest.mark.filterwarnings("ignore", "error::attnres_lens.LensWarning"), pytest.mark.slow]
 
@@ -23,9 +28,8 @@ def fit_with_trainer(folder, callbacks, steps=4, resume=None, **options):
         logging_steps=1,
         save_steps=2,
         use_cpu=True,
-        report_to=[],
         disable_tqdm=True,
-        **options,
+        **{"report_to": []} | options,
     )
     # The Trainer divides by the number of labels, and the first of a row is never predicted.
     rows = [{"input_ids": row, "labels": torch.cat([torch.tensor([-100]), row[1:]])} for row in BATCH]
@@ -48,7 +52,7 @@ def test_the_trainer_is_recorded_before_it_clips(tmp_path, probe):
     unclipped = al.capture(saved, BATCH)["param_grad_norm"]
     assert unclipped.max() > 1
     np.testing.assert_allclose(depth["train_grad_norm"].sel(step=2), unclipped, rtol=1e-4)
-    assert run["scalars"]["loss"].values.tolist() == [it["loss"] for it in trainer.state.log_history[:4]]
+    assert run["scalars"]["loss"].values.tolist() == [logs["loss"] for logs in trainer.state.log_history[:4]]
 
 
 def test_an_evaluation_is_logged_at_the_step_of_its_weights(tmp_path):
@@ -164,3 +168,65 @@ def test_headline_scalars_reach_tensorboard(tmp_path):
     (event,) = EventAccumulator(str(tmp_path / "board")).Reload().Scalars("depth/final_input_rms")
     final = model.run_with_cache(BATCH)[1]["final.hook_in"]
     assert (event.step, event.value) == (3, pytest.approx(np.median(final.square().mean(-1).sqrt()), rel=1e-5))
+
+
+@pytest.fixture
+def late_records(offline_wandb, monkeypatch):  # noqa: F811
+    """Make the writing thread slow, so that records are still on their way when the training ends."""
+    add = RecordBuilder.add
+    monkeypatch.setattr(RecordBuilder, "add", lambda *args, **kwargs: time.sleep(0.2) or add(*args, **kwargs))
+    return offline_wandb
+
+
+def assert_both_loggers_have_the_run(folder, steps):
+    stored = al.open_run(folder / "run.zarr")["depth"]["output_rms"].sel(source="mlp.1", stat="median")
+    expected = pytest.approx(dict(zip(steps, stored.values, strict=True)))
+    name, board = "depth/output_rms/mlp.1", board_values(folder)  # one file: its writer was not opened again
+    assert board[name] == expected and list(board["depth/contribution"]) == steps
+    assert {row["depth/step"]: row[name] for row in wandb_rows(folder) if name in row} == expected
+    assert wandb_axes(folder)[name] == "depth/step"
+
+
+def test_the_trainers_own_loggers_get_every_record(tmp_path, late_records):
+    callback = al.TrainerCallback(tmp_path / "run.zarr", every=1, background=True)
+    trainer = fit_with_trainer(tmp_path, [callback], report_to=["tensorboard", "wandb"])
+    late_records.finish()
+    assert_both_loggers_have_the_run(tmp_path, [0, 1, 2, 3, 4])
+    losses = {row["train/global_step"]: row["train/loss"] for row in wandb_rows(tmp_path) if "train/loss" in row}
+    assert losses == {logs["step"]: logs["loss"] for logs in trainer.state.log_history[:4]}
+
+
+def test_the_trainers_loggers_can_be_turned_off(tmp_path):
+    fit_with_trainer(tmp_path, [al.TrainerCallback(tmp_path / "run.zarr", loggers=[])], report_to=["tensorboard"])
+    sections = {name.partition("/")[0] for name in board_values(tmp_path)}
+    assert "train" in sections and "depth" not in sections
+
+
+def test_lightnings_own_loggers_get_every_record(tmp_path, late_records):
+    import lightning
+    from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, WandbLogger
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = ours()
+
+        def training_step(self, batch):
+            return next_token_loss(self.net, batch)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    loggers = [TensorBoardLogger(tmp_path), WandbLogger(save_dir=tmp_path, offline=True), CSVLogger(tmp_path / "csv")]
+    callback = al.LightningCallback(tmp_path / "run.zarr", every=1, background=True)
+    quiet = dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    trainer = lightning.Trainer(max_steps=3, callbacks=[callback], logger=loggers, accelerator="cpu", **quiet)
+    trainer.fit(Task(), torch.utils.data.DataLoader(BATCH, batch_size=2))
+    late_records.finish()
+    assert_both_loggers_have_the_run(tmp_path, [0, 1, 2, 3])
+    (table,) = tmp_path.rglob("metrics.csv")
+    logged = {
+        int(row["step"]): float(row["depth/final_input_rms"]) for row in csv.DictReader(table.read_text().split())
+    }
+    stored = al.open_run(tmp_path / "run.zarr")["depth"]["input_rms"].sel(reader="final", stat="median")
+    assert logged == pytest.approx(dict(enumerate(stored.values)))

@@ -5,14 +5,19 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+import xarray as xr
 from torch import nn
 
 from attnres_lens.files import PathLike
 from attnres_lens.hooks.recording.trainer_session import TrainerSession
+from attnres_lens.loggers.contents import headline_numbers
+from attnres_lens.loggers.to_tensorboard import TensorBoardLogger
+from attnres_lens.loggers.to_wandb import WandbLogger
 
 # Lightning is published under two names, and each accepts only its own callbacks.
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
-_BASES = tuple(import_module(module).Callback for package, module in _PACKAGES.items() if find_spec(package))
+_INSTALLED = [import_module(module) for package, module in _PACKAGES.items() if find_spec(package)]
+_BASES = tuple(lightning.Callback for lightning in _INSTALLED)
 
 
 class LightningCallback(*_BASES):  # type: ignore[misc]
@@ -21,13 +26,14 @@ class LightningCallback(*_BASES):  # type: ignore[misc]
         Trainer(callbacks=[al.LightningCallback("runs/name.zarr", every=100)])
 
     A step is one round of updates, however many optimizers take part. The final weights are recorded too.
+    Records also go to the trainer's loggers.
 
     Args:
         path: Where to write the run.
         every: Record the steps that are multiples of this.
         model: The name of the submodule to watch. By default the module's only child with parameters, or else the
             module itself.
-        options: Any other option of `Recorder`.
+        options: Any other option of `Recorder`. `loggers` takes the place of the trainer's, so `[]` turns them off.
     """
 
     def __init__(self, path: PathLike, every: int = 100, *, model: str | None = None, **options: Any) -> None:
@@ -54,7 +60,8 @@ class LightningCallback(*_BASES):  # type: ignore[misc]
             self._step = trainer.global_step // self._n_optimizers
         self._global_step, self._losses = trainer.global_step, []
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        self._session.start(self._watched(module), scaler, trainer.global_step > 0)
+        loggers = [_adapted(logger) for logger in trainer.loggers]
+        self._session.start(self._watched(module), scaler, trainer.global_step > 0, loggers)
 
     def _watched(self, module: nn.Module) -> nn.Module:
         if self._model_name is not None:
@@ -90,3 +97,24 @@ class LightningCallback(*_BASES):  # type: ignore[misc]
     def on_exception(self, trainer: Any, module: nn.Module, exception: BaseException) -> None:
         """Close the run as interrupted."""
         self._session.stop(exception)
+
+
+class HeadlineLogger:
+    """Gives a record's headline numbers to a logger of Lightning's that takes no images, such as its CSV file."""
+
+    def __init__(self, logger: Any) -> None:
+        self._logger = logger
+
+    def log_record(self, step: int, record: xr.Dataset) -> None:
+        """Log the numbers under the record's own step."""
+        self._logger.log_metrics(headline_numbers(record), step)
+
+
+def _adapted(logger: Any) -> Any:
+    """Return what takes our records to one of Lightning's loggers."""
+    for lightning in _INSTALLED:
+        if isinstance(logger, lightning.loggers.TensorBoardLogger):
+            return TensorBoardLogger(logger.experiment)
+        if isinstance(logger, lightning.loggers.WandbLogger):
+            return WandbLogger(logger.experiment, own_rows=True)
+    return HeadlineLogger(logger)

@@ -1,6 +1,6 @@
 """A recorder for trainers that announce a step's start and its end in separate calls."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from numbers import Real
@@ -26,13 +26,13 @@ class TrainerSession:
         self._recorder: RecorderWithFinalRecord | None = None
         self._step: ExitStack | None = None
 
-    def start(self, model: nn.Module, scaler: Any, resumed: bool) -> None:
-        """Open the run."""
+    def start(self, model: nn.Module, scaler: Any, resumed: bool, loggers: Sequence[Any]) -> None:
+        """Open the run. The user's options take the place of the scaler, the resuming and the loggers found."""
         # A trainer may fail without saying so, and then be started again with the same callback or a new one.
         for session in list(_OPEN):
             if session is self or session._model is model or session._path == self._path:
                 session.stop(InterruptedError())
-        options = {"scaler": scaler, "resume": resumed, **self._options}
+        options = {"scaler": scaler, "resume": resumed, "loggers": loggers, **self._options}
         self._recorder = RecorderWithFinalRecord(model, self._path, self._every, **options)
         self._model = model
         _OPEN[self] = at_exit(partial(self.stop, InterruptedError()))
