@@ -1,9 +1,10 @@
 # Every target sets up what it needs in .venv. PYTHON must be 3.11 or newer.
 PYTHON ?= python3
+DEVICE ?= cuda
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo install quick test lint benchmarks table examples notebooks
+.PHONY: demo install quick test lint benchmarks gpu-check table examples notebooks
 
 demo: .venv/.installed
 	$(BIN)/attnres-lens demo $(ARGS)
@@ -29,6 +30,13 @@ benchmarks: .venv/.installed-dev
 	$(BIN)/python benchmarks/depth.py
 	$(BIN)/python benchmarks/data.py
 	$(BIN)/python benchmarks/dashboard.py
+
+# A training image has its own build of torch. If PYTHON already has this package and transformers, nothing is installed.
+HAS_BOTH := import sys, importlib.util as u; sys.exit(not (u.find_spec("attnres_lens") and u.find_spec("transformers")))
+gpu-check:
+	@python=$(PYTHON); \
+	if ! $$python -P -c '$(HAS_BOTH)'; then $(MAKE) .venv/.installed-dev || exit; python=$(BIN)/python; fi; \
+	$$python benchmarks/gpu_check.py --device $(DEVICE) $(ARGS)
 
 table: .venv/.installed-dev
 	cd tests && ../$(BIN)/python -m zoo.table ../docs/models-tried.md
