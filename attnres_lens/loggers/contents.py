@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Self
 
 import xarray as xr
@@ -41,7 +42,7 @@ class Contents:
         try:
             from attnres_lens.loggers.heatmap import draw_heatmap
         except MissingPackageError as error:
-            warnings.warn(f"Heatmaps are not logged. {error}", LensWarning, stacklevel=1)
+            _warn_once(f"Heatmaps are not logged. {error}")
             return {}
         return {
             f"{PREFIX}/{name}": draw_heatmap(matrix, f"{name} at step {self.step}")
@@ -73,7 +74,7 @@ def _per_sublayer(record: xr.Dataset, name: str) -> dict[str, float]:
     """Return a variable's value at each reader or source. Of a statistic, that is the median over tokens."""
     if name not in record:
         if name not in VARIABLES:  # one that this model merely lacks, such as alpha_entropy, is no mistake
-            warnings.warn(f"Records have no variable {name!r}, so it is not logged.", LensWarning, stacklevel=1)
+            _warn_once(f"Records have no variable {name!r}, so it is not logged.")
         return {}
     values = record[name]
     _require_per_sublayer(name, values.dims)
@@ -81,3 +82,9 @@ def _per_sublayer(record: xr.Dataset, name: str) -> dict[str, float]:
         values = values.sel(stat="median")
     labels = values[values.dims[0]].values
     return {f"{PREFIX}/{name}/{label}": float(value) for label, value in zip(labels, values.values, strict=True)}
+
+
+@cache
+def _warn_once(message: str) -> None:
+    """Warn only the first time, since the same trouble comes with every record."""
+    warnings.warn(message, LensWarning, stacklevel=2)

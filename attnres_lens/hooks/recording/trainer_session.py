@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from attnres_lens.files import PathLike
 from attnres_lens.hooks.recording.final_record import RecorderWithFinalRecord
 from attnres_lens.hooks.recording.jobs import at_exit
-from attnres_lens.store import local_path
+from attnres_lens.store import run_location
 
 #: The sessions under way, each with the way to cancel its stop at exit.
 _OPEN: dict["TrainerSession", Callable[[], None]] = {}
@@ -21,7 +21,8 @@ class TrainerSession:
     """One run, from a trainer's first step to its last. The arguments are those of `Recorder`."""
 
     def __init__(self, path: PathLike, every: int, options: Mapping[str, Any]) -> None:
-        self._path, self._every, self._options = local_path(path), every, options
+        self._path = run_location(path, options.get("storage_options"))
+        self._every, self._options = every, options
         self._model: nn.Module | None = None
         self._recorder: RecorderWithFinalRecord | None = None
         self._step: ExitStack | None = None
