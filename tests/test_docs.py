@@ -46,4 +46,4 @@ def test_every_link_leads_somewhere():
 def test_the_manual_has_every_variable_and_every_model_tried():
     assert [name for name in VARIABLES if f"`{name}`" not in read("docs/quantities.md")] == []
     assert [name for name in al.__all__ if f"`al.{name}`" not in read("docs/interface.md")] == []
-    assert re.findall(r"^\| (.+?) \| \d", read("docs/models-tried.md"), re.MULTILINE) == sorted(FAMILIES)
+    assert re.findall(r"^\| (.+?) \| \d", read("docs/models-tried.md").split("## Checked")[1], re.M) == sorted(FAMILIES)

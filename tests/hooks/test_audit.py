@@ -1,3 +1,5 @@
+"""The audit, on ports with planted faults and on published models."""
+
 import json
 
 import pytest
@@ -29,9 +31,10 @@ FAULTS = {
 
 
 def names(report):
-    return [it.name for it in report.departures]
+    return [departure.name for departure in report.departures]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", ["module", "fused"])
 @pytest.mark.parametrize("block_size", [1, 3])
 @pytest.mark.parametrize("fault", FAULTS)
@@ -75,6 +78,7 @@ def test_what_cannot_be_measured_is_said():
     assert report.ok and "final could not be measured" in report.notes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "scheme", "size", "departures"),
     [

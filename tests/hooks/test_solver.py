@@ -1,9 +1,12 @@
+"""The solver, on planted coefficients."""
+
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from attnres_lens.hooks.measure.solver import solve
+from attnres_lens.hooks.measure.solver import check_heads, solve
 
 
 def planted(n_sources=6, width=64, n_tokens=40, noise=0.0):
@@ -64,3 +67,20 @@ def test_a_missing_source_is_left_over():
     least = (readers[-1] - best[..., 0]).norm(dim=-1) / readers[-1].norm(dim=-1)
     # Weighted channels cannot beat the plain least-squares residual, and should stay near it.
     assert (least <= fit.unexplained[:, 0]).all() and (fit.unexplained[:, 0] < 1.1 * least).all()
+
+
+@pytest.mark.parametrize("normed", [False, True])
+def test_part_along_is_each_sources_share_of_the_reader(normed):
+    sources, readers, truth = planted()
+    expected = truth * torch.einsum("std,rtd->trs", sources, readers) / readers.square().sum(-1).T[..., None]
+    seen = torch.nn.functional.layer_norm(readers, readers.shape[-1:]) if normed else readers
+    fit = solve(list(sources), list(seen), range(1, 7), normed=[normed] * 6)
+    np.testing.assert_allclose(fit.part_along, expected, atol=1e-7)
+
+
+def test_part_along_counts_each_head_by_its_own_weights():
+    sources, weights = torch.randn(3, 5, 2, 20, dtype=torch.float64), torch.rand(5, 2, 3, dtype=torch.float64)
+    parts = torch.einsum("ths,sthd->sthd", weights, sources).flatten(2)
+    reader = parts.sum(0)
+    fit = check_heads(2, list(sources.flatten(2)), [reader], [3], {0: weights.flatten(0, 1)})
+    np.testing.assert_allclose(fit.part_along[:, 0], ((parts * reader).sum(-1) / reader.square().sum(-1)).T, atol=1e-9)

@@ -19,6 +19,7 @@ def assert_true_alpha(record, port, atol=1e-5):
         np.testing.assert_allclose(record["token_alpha"][:, index, : alpha.shape[-1]], alpha.flatten(0, 1), atol=atol)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", ["module", "fused", "fused_layer", "functional"])
 @pytest.mark.parametrize("layout", ["batch", "pos", "flat"])
 @pytest.mark.parametrize("block_size", [1, 3])
@@ -27,13 +28,13 @@ def test_alpha_is_recovered_in_any_layout_and_behind_any_norm(block_size, layout
     record = al.capture(port, IDS, per_token=True)
     assert_true_alpha(record, port)
     assert record.attrs["wiring"]["block_size"] == block_size
-    assert record["source"].values.tolist() == ["embed", *(f"{it}.{n}" for n in range(4) for it in ("attn", "mlp"))]
+    assert record["source"].values.tolist() == ["embed", *(f"{kind}.{n}" for n in range(4) for kind in ("attn", "mlp"))]
 
     loss = next_token_loss(port, IDS)
-    first = [rms(it)[:, 0].mean() for it in port.outputs]
+    first = [rms(output)[:, 0].mean() for output in port.outputs]
     np.testing.assert_allclose(record["output_rms"].sel(stat="first"), first, rtol=1e-5)
     loss.backward()
-    norms = [torch.cat([it.grad.flatten() for it in step.fn.parameters()]).norm() for step in port.steps]
+    norms = [torch.cat([weight.grad.flatten() for weight in step.fn.parameters()]).norm() for step in port.steps]
     np.testing.assert_allclose(record["param_grad_norm"][1:], norms, rtol=1e-4)
     np.testing.assert_allclose(record["query"][-1], (port.last.res_proj.weight[0] * port.last.res_gain).detach())
 
@@ -48,7 +49,7 @@ def test_the_embeddings_gradient_is_that_of_the_embedding_and_not_of_the_first_r
     loss = next_token_loss(port, IDS)
     grads = torch.autograd.grad(loss, port.outputs)
     np.testing.assert_allclose(
-        record["output_grad_rms"].sel(stat="mean"), [10 * rms(it).mean() for it in grads], rtol=1e-4
+        record["output_grad_rms"].sel(stat="mean"), [10 * rms(grad).mean() for grad in grads], rtol=1e-4
     )
 
 
@@ -74,6 +75,7 @@ def test_there_is_no_alpha_without_a_softmax_over_blocks(fault, norm):
     assert "alpha" not in record
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", ["module", "fused", "functional"])
 @pytest.mark.parametrize("embed", ["scaled", "normed", "positions"])
 @pytest.mark.parametrize("fault", [None, "standard"])
@@ -81,7 +83,8 @@ def test_an_embedding_that_no_module_sees_is_measured_as_it_enters(tmp_path, fau
     port = make_port(3, fault, norm=norm, embed=embed)
     record = al.capture(port, IDS, per_token=True)
     with al.Recorder(port, tmp_path / "run.zarr") as rec, rec.step(0):
-        (loss := next_token_loss(port, IDS)).backward(retain_graph=True)
+        loss = next_token_loss(port, IDS)
+        loss.backward(retain_graph=True)
     (grad,) = torch.autograd.grad(loss, port.outputs[0])
     embedding = record.sel(source="embed", stat="mean")
     assert float(embedding["output_rms"]) == pytest.approx(float(rms(port.outputs[0]).mean()), rel=1e-5)
@@ -125,9 +128,10 @@ def test_a_sublayer_that_runs_without_gradients_is_found():
     port.steps[3].fn.forward = torch.no_grad()(port.steps[3].fn.forward)
     record = al.capture(port, IDS, per_token=True)
     assert_true_alpha(record, port)
-    assert record["param_grad_norm"].isnull().values.tolist() == [it == "mlp.1" for it in record["source"]]
+    assert record["param_grad_norm"].isnull().values.tolist() == [name == "mlp.1" for name in record["source"]]
 
 
+@pytest.mark.slow
 def test_zero_output_projections_are_unknown_at_first_and_have_alpha_from_then_on(tmp_path):
     port = make_port(2, norm="module", random=False)
     for step in port.steps:
@@ -168,6 +172,7 @@ def test_a_wrong_block_size_gives_no_alpha():
         assert "alpha" not in al.capture(make_port(4), IDS, wiring=wiring)
 
 
+@pytest.mark.slow
 def test_a_missing_source_is_reported_and_never_a_number():
     wiring = al.Wiring(
         reads=["transformer.h.*.ln_*", "transformer.ln_f"], writes=["transformer.h.*.attn", "transformer.h.0.mlp"]

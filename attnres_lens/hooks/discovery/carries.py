@@ -21,7 +21,7 @@ def post_normed(structure: Structure) -> list[bool]:
         if node is None or node in sources or not tensors.is_normalised(reader.traced):
             flags.append(False)
         elif later:
-            flags.append(bool(tensors.walk_channels(later[:1], {node}.__contains__).stops))
+            flags.append(node in tensors.walk_channels(later[:1], {node, *sources}.__contains__).stops)
         else:
             flags.append(bool(flags) and flags[-1])
     return flags
@@ -37,12 +37,14 @@ def add_carries(structure: Structure, source_names: Sequence[str], unexplained: 
     """
     tensors = structure.tensors
     names = dict(zip(map(node_of, structure.sources), source_names, strict=True))
+    from_sources = _TermFinder(tensors, names, None)
     previous, found_any = None, False
     for reader, is_post_normed, left in zip(structure.readers, post_normed(structure), unexplained, strict=True):
         node = node_of(reader.traced)
         needs_carries = left > tensors.tolerance or previous is not None
         if reader.given is None and node is not None and (is_post_normed or (needs_carries and not reader.view.normed)):
-            reader.carries = _TermFinder(tensors, names, previous).terms(node) or ()
+            finder = from_sources if previous is None else _TermFinder(tensors, names, previous)
+            reader.carries = finder.terms(node) or ()
             if is_post_normed:
                 reader.view = NormView()
             found_any |= bool(reader.carries)

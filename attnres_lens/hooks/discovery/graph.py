@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 #: One tensor in the graph: the node that made it, and which of that node's results it is.
 Edge = tuple[Any, int]
@@ -21,8 +22,12 @@ _RESHAPE = re.compile(r"(View|UnsafeView|ReshapeAlias)Backward\d*")
 
 
 def edge_of(tensor: Tensor | None) -> Edge | None:
-    """Return the tensor's place in the graph, or None if no operation with gradients made it."""
-    return None if tensor is None or tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
+    """Return the tensor's place in the graph, or None if it needs no gradient."""
+    if tensor is None or not tensor.requires_grad:
+        return None
+    if tensor.grad_fn is None:  # the model's own input may be the embedding
+        return get_gradient_edge(tensor).node, 0
+    return tensor.grad_fn, tensor.output_nr
 
 
 def without_reshapes(edge: Edge) -> Edge:
@@ -30,7 +35,7 @@ def without_reshapes(edge: Edge) -> Edge:
 
     Adding to a view in place takes the view out of the graph, while the tensor behind it stays.
     """
-    while _RESHAPE.fullmatch(edge[0].name()) and not _is_leaf(edge[0].next_functions[0][0]):
+    while _RESHAPE.fullmatch(edge[0].name()):
         edge = edge[0].next_functions[0]
     return edge
 
@@ -64,16 +69,16 @@ def walk_back(
     while waiting:
         edge = waiting.popleft()
         node = edge[0]
+        if edge not in first and stop(edge):
+            walk.stops.append(edge)
+            continue
+        walk.passed.add(edge)
         if _is_leaf(node):
             walk.leaves.append(node.variable)
-        elif edge not in first and stop(edge):
-            walk.stops.append(edge)
-        else:
-            walk.passed.add(edge)
-            for earlier in operands(node):
-                if earlier[0] is not None and earlier not in met:
-                    met.add(earlier)
-                    waiting.append(earlier)
+        for earlier in operands(node):
+            if earlier[0] is not None and earlier not in met:
+                met.add(earlier)
+                waiting.append(earlier)
     return walk
 
 

@@ -34,8 +34,15 @@ def trace_with(
                 action(tensor)
         calls[hook] += 1
 
+    def begin(_model: nn.Module, args: tuple, kwargs: dict) -> None:
+        calls.clear()
+        # Any input may be an embedding, such as a decoder's. These are the trace's own copies.
+        for way, tensor in tensors(arguments(args, kwargs)):
+            if tensor.is_floating_point() and tensor.ndim == 3 and tensor.is_leaf and "mask" not in str(way):
+                tensor.requires_grad = True
+
     with ExitStack() as hooks:
-        hooks.enter_context(model.register_forward_pre_hook(lambda *_: calls.clear()))
+        hooks.enter_context(model.register_forward_pre_hook(begin, with_kwargs=True))
         hooks.enter_context(model.register_forward_hook(lambda *seen: outputs.append(_main_output(seen[2]))))
         for module in list(model.modules())[1:]:
             has_matrix = any(parameter.ndim > 1 for parameter in module.parameters())

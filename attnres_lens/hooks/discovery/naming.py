@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from torch import nn
@@ -14,8 +14,11 @@ from attnres_lens.schema import EMBED
 
 KIND_WORDS = {
     "attn": re.compile(r"attn|attention|(^|[._])(mha|mla|gqa|sa|att)($|[._])"),
-    "mlp": re.compile(r"mlp|ffn|ffwd|feed_?forward|moe|expert|glu|intermediate|sequential|(^|[._])(ff|fc)\d*($|[._])"),
+    "mlp": re.compile(
+        r"mlp|ffn|ffwd|feed_?forward|moe|expert|glu|intermediate|sequential|reludense|(^|[._])(ff|fc)\d*($|[._])"
+    ),
 }
+LAYER_NUMBER = re.compile(r"(?:^|\.)\d+(?:\.|$)")
 CROSS_WORDS = re.compile(r"cross_?att|encoder_att|encdec")
 
 
@@ -41,7 +44,7 @@ def parameters_by_source(structure: Structure) -> list[OwnedParameters]:
 
     def claim(starts: Sequence[Edge | None]) -> set[str]:
         walk = walk_back(starts, lambda edge: edge in ends or edge in claimed)
-        claimed.update(walk.passed)
+        claimed.update(edge for edge in walk.passed if edge[0].next_functions)  # a parameter may have several users
         return set(tensors.parameters(walk.leaves))
 
     reached = [claim([node_of(source)]) for source in structure.sources]
@@ -95,8 +98,10 @@ def _kind(model: nn.Module, structure: Structure, sublayer: TracedSublayer, owne
     def size(part: str) -> int:
         return sum(weight.numel() for name, weight in weights.items() if f"{name}.".startswith(f"{part}."))
 
-    parts = [*sorted(owned.names, key=size, reverse=True), sublayer.source.visit.path]
-    in_layer = [re.split(r"(?:^|\.)\d+(?:\.|$)", part.removesuffix(".weight"), maxsplit=1)[-1] for part in parts]
+    # What all layers share belongs to the first that uses it, but says nothing of that sublayer's kind.
+    parts = sorted(owned.names, key=lambda part: (bool(LAYER_NUMBER.search(part)), size(part)), reverse=True)
+    parts.append(sublayer.source.visit.path)
+    in_layer = [LAYER_NUMBER.split(part.removesuffix(".weight"), maxsplit=1)[-1] for part in parts]
     if sublayer.reads_encoder or CROSS_WORDS.search(in_layer[0].lower()):
         return "cross"
     for part, path in zip(parts, in_layer, strict=True):
@@ -114,13 +119,15 @@ def _last_kind(text: str, ending_from: int = 0) -> str | None:
     return max(hits)[1] if hits and max(hits)[0] >= ending_from else None
 
 
-def reader_names(name: str, readers: Sequence[TracedReader]) -> list[str]:
+def reader_names(name: str, readers: Sequence[TracedReader], sources: Collection[str]) -> list[str]:
     """Name a sublayer's readers. Several are told apart by the words in which their paths differ: `attn.5.q`."""
     if len(readers) <= 1:
         return [name] * len(readers)
     paths = [re.split(r"[._]", reader.traced.visit.path) for reader in readers]
     shared = set.intersection(*map(set, paths))
     suffixes = ["_".join(word for word in words if word not in shared) for words in paths]
-    if len(set(suffixes) - {""}) < len(readers) or any(suffix.isdigit() for suffix in suffixes):
-        suffixes = [f"in{number}" for number in range(len(readers))]  # a bare number would name another sublayer
+    if len(set(suffixes) - {""}) < len(readers):
+        suffixes = [str(number) for number in range(len(readers))]
+    if any(f"{name}.{suffix}" in sources for suffix in suffixes):  # `attn.5.1` may be the layer's second attention
+        suffixes = [f"in{suffix}" for suffix in suffixes]
     return [f"{name}.{suffix}" for suffix in suffixes]

@@ -60,8 +60,9 @@ def measure(
     """
     check_stack(stack)
     trace, output = trace_with(model, call, overrides)
+    given_sources: dict[TracedTensor, Source] = {}
     if wiring is None:
-        structure, given_sources = discover(trace, stack), {}
+        structure = discover(trace, stack)
     else:
         structure, given_sources = match(model, trace, wiring, stack or wiring.stack)
     sources = _source_rows(model, structure, given_sources)
@@ -114,7 +115,7 @@ def _source_rows(model: nn.Module, structure: Structure, given: dict[TracedTenso
 def _reader_rows(structure: Structure, sources: list[str]) -> list[Reader]:
     groups = [*(sublayer.readers for sublayer in structure.sublayers), structure.final]
     owners = zip([*sources[1:], FINAL], groups, strict=True)
-    names = [name for owner, readers in owners for name in reader_names(owner, readers)]
+    names = [name for owner, readers in owners for name in reader_names(owner, readers, sources)]
     rows = []
     previous_node, newest = None, sources[0]
     for name, reader, n_seen in zip(names, structure.readers, structure.n_seen, strict=True):

@@ -218,7 +218,7 @@ def centred(values: Tensor) -> Tensor:
 
 
 def left_over(columns: Sequence[Tensor], target: Float[Tensor, "token d"]) -> float:
-    """Return the share of the target that no weighted sum of the columns gives, for the median token.
+    """Return the share of the target that no weighted sum of the columns gives, on the worst token.
 
     A column has a vector per token, or one for all. Each token has weights of its own.
     """
@@ -229,4 +229,4 @@ def left_over(columns: Sequence[Tensor], target: Float[Tensor, "token d"]) -> fl
     gram = basis.mT @ basis + 1e-13 * torch.eye(len(columns), dtype=basis.dtype, device=basis.device)
     weights = torch.linalg.solve_ex(gram, basis.mT @ target[..., None]).result
     rest = target - (basis @ weights)[..., 0]
-    return float((rest.norm(dim=-1) / target.norm(dim=-1).clamp(min=TINY)).nan_to_num(1).median())
+    return float((rest.norm(dim=-1) / target.norm(dim=-1).clamp(min=TINY)).nan_to_num(1).max())

@@ -177,11 +177,18 @@ class _Follower:
         stream.first_added.setdefault(origin, self._tensors.time(mix))
 
     def _is_form(self, node: Edge, parents: list[Edge]) -> bool:
-        """What enters a norm counts even if no formula gives it, so that a reader which is no weighted sum is kept."""
+        """Return whether the node is only a scaled, shifted or normalised form of these parents.
+
+        What goes into or comes out of a sublayer's norm counts even if no formula gives it, so that a reader which is
+        no weighted sum is kept.
+        """
         tensors = self._tensors
-        if node in tensors.norms or (node in tensors.norm_inputs and not tensors.norms.keys() & set(parents)):
+        is_behind_norm = any(parent in tensors.norms for parent in parents)
+        if node in tensors.norms or (node in tensors.norm_inputs and not is_behind_norm):
             return True
-        return find_link(tensors, node, parents) is not None
+        if find_link(tensors, node, parents) is not None:
+            return True
+        return not is_behind_norm and tensors.is_normalised(tensors.seen_at[node][0])
 
     def _resembles(self, node: Edge, parent: Edge) -> bool:
         cosines = torch.cosine_similarity(self._tensors.values(node), self._tensors.values(parent), dim=-1)

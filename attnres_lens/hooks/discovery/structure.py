@@ -1,5 +1,6 @@
 """From a stream to whole sublayers: where each one reads, and at which hooks its input and output are best seen."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -106,7 +107,7 @@ class _ReaderFinder:
         self._carried_on: set[Edge] = set()
         """The nodes that go into a later mix."""
         for node in reversed(self._tensors.seen_at):
-            if node in stream.mixes or node in self._carried_on:
+            if node in stream.mixes or (node in self._carried_on and stream.origin(node) in stream.mixes):
                 self._carried_on.update(self._tensors.parents(node))
 
     def sublayer(self, node: Edge, previous: TracedSublayer | None) -> TracedSublayer:
@@ -178,34 +179,36 @@ class _ReaderFinder:
         own_norms = [form for form in forms if form in tensors.norms and form not in self._carried_on]
         own_norms = [form for form in own_norms if form not in self._stream.added.values()]
         if own_norms:
-            return tensors.norms[own_norms[-1]]
+            return min((tensors.norms[form] for form in own_norms), key=lambda traced: traced.time)
 
         def leads_on(traced: TracedTensor) -> bool:
-            outputs = [other for other in traced.visit.sightings if other.side == "output" and other.time <= before]
+            outputs = [other for other in traced.visit.sightings if other.side == "output" and not other.key]
             return traced.side == "input" and any(node_of(output) in on_the_way for output in outputs)
 
         # Of several copies, only the first shows which gain it was made with.
         copies = [form for form in forms if tensors.equal(form, met)]
-        for node in reversed(copies):
-            hooks = [traced for traced in tensors.seen_at[node] if traced.time < before and not traced.operation]
-            if hooks:
-                return next(filter(leads_on, hooks), hooks[-1])
-        return None
+        copies = [copy for copy in copies if len(tensors.views(tensors.seen_at[copy][0])) > 1] or copies
+        hooks = [traced for copy in reversed(copies) for traced in tensors.seen_at[copy]]
+        hooks = [traced for traced in hooks if traced.time < before and not traced.operation]
+        return next(filter(leads_on, hooks), hooks[-1] if hooks else None)
+
+    def _outputs_before_addition(self, node: Edge) -> list[TracedTensor]:
+        outputs = [traced for traced in self._tensors.seen_at[node] if traced.side == "output"]
+        added_at = self._stream.first_added.get(self._stream.origin(node), math.inf)
+        return [traced for traced in outputs if traced.time <= added_at]
 
     def _source_hook(self, node: Edge, readers: list[TracedReader]) -> TracedTensor:
         """Return the last output that is this source: in training, a module that passes it on may drop some of it."""
         stream, tensors = self._stream, self._tensors
-        added_at = stream.first_added.get(stream.origin(node), tensors.hooked[-1].time)
 
         def holds_a_reader(traced: TracedTensor) -> bool:
             visits = [reader.traced.visit for reader in readers]
             return any(traced.visit.encloses(visit) and traced.visit is not visit for visit in visits)
 
         for form in stream.forms_up_to(node):
-            outputs = [traced for traced in tensors.seen_at[form] if traced.side == "output"]
+            outputs = self._outputs_before_addition(form)
             if outputs:
-                fitting = [traced for traced in outputs if traced.time <= added_at and not holds_a_reader(traced)]
-                return fitting[-1] if fitting else outputs[0]
+                return next((traced for traced in reversed(outputs) if not holds_a_reader(traced)), outputs[0])
             earlier = stream.earlier_form(form)
             if earlier is None or left_over([tensors.values(earlier)], tensors.values(form)) > tensors.tolerance:
                 break
