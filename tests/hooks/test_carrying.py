@@ -216,3 +216,12 @@ def test_part_along_is_each_carried_sources_share_of_the_reader():
     fit = carry_sources(fit, {"a": first, "b": second}, readers, carries, {"gain": gain[0], "bias": bias[0]})
     expected = torch.stack([(part * readers[1]).sum(-1) / readers[1].square().sum(-1) for part in parts], dim=1)
     np.testing.assert_allclose(fit.part_along[:, 1], expected, atol=1e-9)
+
+
+def test_carrying_never_waits_for_the_device():
+    """Tensors on the meta device have no values, so any attempt to read one raises."""
+    first, second, gain = torch.empty(3, 5, 32, device="meta")
+    carries = [(("a",),), (("stream", "centre", "gain"), ("b", "centre", "gain"))]
+    fit = solve([first, second], [first, second], [1, 2])
+    fit = carry_sources(fit, {"a": first, "b": second}, [first, second], carries, {"gain": gain[0]})
+    assert fit.coefficient.is_meta and fit.coefficient.shape == (5, 2, 2)

@@ -130,3 +130,8 @@ def test_a_model_whose_inputs_are_its_embeddings(stack, norm_first):
     assert float(record["output_rms"].sel(source="embed", stat="mean")) == pytest.approx(float(rms(embedding).mean()))
     assert record.sizes["source"] == (5 if stack == "encoder" else 7)
     assert record["unexplained"].max(skipna=False) < 1e-5
+
+
+def test_reversible_layers_are_refused_with_advice():
+    outcome = try_family("reformer")
+    assert outcome.verdict == "refused" and "cannot be wired" in outcome.reason

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
@@ -25,9 +26,12 @@ def edge_of(tensor: Tensor | None) -> Edge | None:
     """Return the tensor's place in the graph, or None if it needs no gradient."""
     if tensor is None or not tensor.requires_grad:
         return None
-    if tensor.grad_fn is None:  # the model's own input may be the embedding
+    if tensor.grad_fn is not None:
+        return tensor.grad_fn, tensor.output_nr
+    if tensor._base is not None:  # a view that was made without gradients
+        return None
+    with torch.enable_grad():  # the model's own input may be the embedding
         return get_gradient_edge(tensor).node, 0
-    return tensor.grad_fn, tensor.output_nr
 
 
 def without_reshapes(edge: Edge) -> Edge:
