@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from oracles import assert_same_weights, hooks_on, rms, tokens
+from oracles import VARIANTS, assert_same_weights, hooks_on, ours, rms, tokens
 from torch import nn
 from torch.nn import functional as F
 from zoo.families import x_transformers
@@ -82,6 +82,15 @@ def test_a_head_that_reads_more_than_the_final_reader_is_reported():
     np.testing.assert_allclose(record["mixing"][-1], 1, atol=1e-4)
 
 
+def test_a_head_whose_input_no_hook_sees_gets_no_reader():
+    model = Toy(lambda model, stream: model.finish(model.run(stream).mean(dim=1)))
+    with pytest.warns(al.LensWarning, match="input of the head has no reader"):
+        record = al.capture(model, IDS, loss=lambda output, _: output.square().mean(), per_token=True)
+    assert record["reader"].values.tolist() == ["mlp.0", "mlp.1", "mlp.2", "mlp.3"]
+    np.testing.assert_allclose(record["mixing"], np.where(np.tri(4, 5), 1, np.nan), atol=1e-4)
+    assert record["output_grad_rms"].notnull().all()
+
+
 def test_the_proof_leaves_the_model_and_the_random_state_as_they_were():
     model, twin = (torch.manual_seed(1) and Toy(lambda model, stream: model.finish(model.run(stream))) for _ in "ab")
     state = torch.get_rng_state()
@@ -90,12 +99,35 @@ def test_the_proof_leaves_the_model_and_the_random_state_as_they_were():
     assert_same_weights(model, twin)
 
 
-@pytest.mark.parametrize("cut", ["projection", "detach"])
-def test_a_stream_that_is_cut_in_two_is_refused(cut):
+@pytest.mark.parametrize("cut", ["no_grad", "detach", "detached embedding", "one sublayer"])
+def test_layers_that_are_cut_off_from_the_gradient_are_found(cut):
     def body(model, stream):
-        stream = model.run(stream, range(2))
-        stream = model.bridge(stream) if cut == "projection" else stream.detach() + 0 * model.queries[0]
-        return model.finish(model.run(stream, range(2, 4)))
+        stream = stream.detach() if cut == "detached embedding" else stream
+        with torch.set_grad_enabled(cut != "no_grad"):
+            stream = model.run(stream, range(2))
+        with torch.set_grad_enabled(cut != "one sublayer"):
+            output = model.sublayer(2, stream)
+            model.logged = output.detach().numpy()
+        stream = stream + output
+        return model.finish(model.run(stream.detach() if cut == "detach" else stream, [3]))
+
+    model = Toy(body)
+    record = al.capture(model, IDS)
+    expected = [rms(output).mean() for output in outputs_of(model, [model.embed, *model.mlps])]
+    np.testing.assert_allclose(record["output_rms"].sel(stat="mean"), expected, rtol=1e-5)
+    np.testing.assert_allclose(record["mixing"], np.where(np.tri(5), 1, np.nan), atol=1e-4)
+
+
+def test_a_gate_on_the_embedding_alone_does_not_pass_for_a_norm():
+    model = ours(**VARIANTS["sigmoid"])
+    reported = al.capture(model, IDS)
+    model.lens_wiring = None
+    np.testing.assert_allclose(al.capture(model, IDS)["mixing"], reported["mixing"], atol=1e-5)
+
+
+def test_a_stream_that_goes_through_a_projection_is_refused():
+    def body(model, stream):
+        return model.finish(model.run(model.bridge(model.run(stream, range(2))), range(2, 4)))
 
     with pytest.raises(al.WiringError, match=r"(?s)mlps\.0.*not in the same residual stream.*Found so far"):
         al.capture(Toy(body), IDS)

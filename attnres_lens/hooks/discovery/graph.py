@@ -16,7 +16,7 @@ Edge = tuple[Any, int]
 #: Operations whose result is no weighted sum of their inputs.
 _NONLINEAR = re.compile(
     r"(Sigmoid|(Safe|Log)?Softmax|Tanh|Gelu|Silu|(Leaky)?Relu|Elu|Glu|Mish|Softplus|Exp|Log|Sin|Cos|Pow|Rsqrt|Sqrt"
-    r"|Convolution|GroupedMm|Fft\w+|Reconnect)Backward\d*"
+    r"|Convolution|GroupedMm|Fft\w+)Backward\d*"
 )
 _MATRIX_PRODUCT = re.compile(r"(Mm|Addmm|Bmm|Baddbmm|Mv|Addmv)Backward\d*")
 _RESHAPE = re.compile(r"(View|UnsafeView|ReshapeAlias)Backward\d*")
@@ -106,12 +106,15 @@ def channel_operands(node: Any, width: int) -> Sequence[Edge]:
 
 
 def _is_projection(node: Any, width: int) -> bool:
-    """A mixer may use a matrix product too, but that sums over sources and not over channels."""
+    """A projection's weight sums over channels, or makes them. A mixer's may be a matrix too, but sums over sources."""
     left, right = node.next_functions[-2:]
+    is_unbatched = node.name().startswith(("Mm", "Addmm"))
+    if is_unbatched and _is_weight(right[0]) and width_of((node, 0)) == width:
+        return True
     if not (_is_weight(left[0]) or _is_weight(right[0])):
         return False
     if left[0] is not None:
-        return _shape(left)[-1] % width == 0
+        return width_of(left) % width == 0
     return right[0] is None or _shape(right)[-2:][0] % width == 0
 
 
@@ -134,7 +137,7 @@ def _is_leaf(node: Any) -> bool:
 
 def _is_weight(node: Any) -> bool:
     """Return whether an operand is a constant, or a parameter that was only transposed, sliced or cast."""
-    while node is not None and len(node.next_functions) == 1:
+    while node is not None and len(node.next_functions) == 1 and not node.name().startswith(("Embedding", "Index")):
         node = node.next_functions[0][0]
     return node is None or _is_leaf(node)
 

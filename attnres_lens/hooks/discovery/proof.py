@@ -8,32 +8,29 @@ import warnings
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from attnres_lens.errors import LensWarning, WiringError
-from attnres_lens.hooks.core.calls import Call
-from attnres_lens.hooks.discovery.interventions import Intervention, trace_with
+from attnres_lens.hooks.discovery.interventions import Intervention, RepeatableTrace
 from attnres_lens.hooks.discovery.mixes import Mixes
 from attnres_lens.hooks.discovery.search import HOW_TO_WIRE
-from attnres_lens.hooks.discovery.trace import Overrides, TracedTensor
+from attnres_lens.hooks.discovery.structure import Structure
+from attnres_lens.hooks.discovery.trace import TracedTensor
 from attnres_lens.schema import listed
 
 MARGIN = 10  # over rounding; a false wiring leaves a large part of a reader unexplained
 MAX_OUTPUT_CHANGE = 0.02
 
 
-def prove(model: nn.Module, call: Call, overrides: Overrides | None, mixes: Mixes, output: Tensor | None) -> None:
+def prove(first_run: RepeatableTrace, mixes: Mixes) -> None:
     """Raise an error if the sources are false, and warn if the head reads more than the final reader.
 
     Args:
-        model: The model, which is left as it was.
-        call: The call that was traced.
-        overrides: Those that it was traced with.
-        mixes: The readers and sources that were found, and their fit.
-        output: The model's main output in that trace.
+        first_run: The trace in which the wiring was found.
+        mixes: The readers and sources that were found, and their fit. The other tensors of its trace lose their values.
     """
     structure = mixes.structure
-    tensors, final = structure.tensors, structure.final[-1].traced
+    tensors, finals = structure.tensors, [reader.traced for reader in structure.final]
     generator = torch.Generator().manual_seed(0)
     seen: dict[TracedTensor, Tensor] = {}
 
@@ -46,13 +43,15 @@ def prove(model: nn.Module, call: Call, overrides: Overrides | None, mixes: Mixe
         tensor.data.copy_(noise * size)  # in place, since the hook may be only one of the tensor's users
         keep(traced, tensor)
 
-    def hold(tensor: Tensor) -> None:
-        tensor.data.copy_(final.tensor)
+    def hold(traced: TracedTensor, tensor: Tensor) -> None:
+        tensor.data.copy_(traced.tensor)
 
     sources, readers = structure.sources[1:], [reader.traced for reader in structure.readers]
     interventions: list[Intervention] = [(source, partial(replace_by_noise, source)) for source in sources]
     interventions += [(reader, partial(keep, reader)) for reader in readers]
-    _, new_output = trace_with(model, call, overrides, [*interventions, (final, hold)])
+    interventions += [(final, partial(hold, final)) for final in finals]
+    _free_other_tensors(structure)
+    _, new_output = first_run.run(interventions)
 
     skipped = [traced.visit.path for traced in (*sources, *readers) if traced not in seen]
     if skipped:
@@ -69,17 +68,28 @@ def prove(model: nn.Module, call: Call, overrides: Overrides | None, mixes: Mixe
             f"The model cannot be wired: the outputs of {listed(source.visit.path for source in sources)} look like "
             f"its sources, but when they are changed, the inputs of {listed(refuted)} do not follow. {HOW_TO_WIRE}"
         )
-    if output is not None and new_output is not None and _has_moved(output, new_output):
+    if finals and _has_moved(first_run.output, new_output):
         warnings.warn(
-            f"The model's output depends on its sublayers in other ways than through {final.visit.path}. "
+            f"The model's output depends on its sublayers in other ways than through {finals[-1].visit.path}. "
             "The reader `final` is therefore only a part of what the head reads.",
             LensWarning,
             stacklevel=2,
         )
 
 
-def _has_moved(before: Tensor, after: Tensor) -> bool:
+def _free_other_tensors(structure: Structure) -> None:
+    """Keep only the shapes of all but readers and sources, so that two whole traces are never in memory at once."""
+    needed = {*structure.sources, *(reader.traced for reader in structure.readers)}
+    trace = structure.tensors.trace
+    for traced in (*trace.sightings, *trace.results):
+        if traced not in needed:
+            traced.tensor = traced.tensor.to("meta")
+
+
+def _has_moved(before: Tensor | None, after: Tensor | None) -> bool:
     """Logits that are masked with a huge negative number would hide any change, and are left out."""
+    if before is None or after is None:  # the model returns nothing but a loss
+        return False
     if before.shape != after.shape:
         return True
     usable = before.abs() < 1e4

@@ -11,7 +11,7 @@ from attnres_lens.hooks.core.calls import Call
 from attnres_lens.hooks.core.wiring import Reader, Source, Wiring, check_stack
 from attnres_lens.hooks.discovery.carries import add_carries
 from attnres_lens.hooks.discovery.graph import descends
-from attnres_lens.hooks.discovery.interventions import trace_with
+from attnres_lens.hooks.discovery.interventions import RepeatableTrace
 from attnres_lens.hooks.discovery.mixes import Mixes
 from attnres_lens.hooks.discovery.naming import parameters_by_source, reader_names, source_names
 from attnres_lens.hooks.discovery.patterns import check_modules, match
@@ -59,12 +59,12 @@ def measure(
     The arguments are those of `resolve`. `overrides` says how to make the stand-ins of some parameters.
     """
     check_stack(stack)
-    trace, output = trace_with(model, call, overrides)
+    traced = RepeatableTrace(model, call, overrides)
     given_sources: dict[TracedTensor, Source] = {}
     if wiring is None:
-        structure = discover(trace, stack)
+        structure = discover(traced.trace, stack)
     else:
-        structure, given_sources = match(model, trace, wiring, stack or wiring.stack)
+        structure, given_sources = match(model, traced.trace, wiring, stack or wiring.stack)
     sources = _source_rows(model, structure, given_sources)
     names = [source.name for source in sources]
     mixes = Mixes(structure, names)
@@ -73,7 +73,7 @@ def measure(
     readers = _reader_rows(structure, names)
 
     if wiring is None:
-        prove(model, call, overrides, mixes, output)
+        prove(traced, mixes)
         table = Wiring(readers, sources, stack=structure.stack)
     else:
         table = replace(wiring, reads=readers, writes=sources, stack=structure.stack)

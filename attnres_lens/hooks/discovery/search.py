@@ -86,28 +86,27 @@ def _refuse_without_stream(trace: Trace) -> NoReturn:
 
 
 def _require_unbroken(stream: Stream, structure: Structure) -> None:
-    """The stream must go through all the layers of its stack, and a hook must see what the head reads."""
+    """The stream must go through all the layers of its stack."""
     tensors = stream.tensors
     start, end = tensors.time(stream.root), stream.end
     alike = [node for node in like_a_source(stream) if tensors.time(node) < start or node in tensors.upstream]
     outside = [node for node in alike if not start < tensors.time(node) < end]
-    if outside:
-        paths = listed(tensors.seen_at[node][0].visit.path for node in outside)
-        reason = f"the outputs of {paths} are not in the same residual stream as those of the other layers. Between "
-        reason += "them, the stream goes through a projection or a nonlinearity, or is cut off from the gradient"
-    elif not structure.final:
-        reason = "no module takes or returns the mix that the head reads"
-    else:
+    if not outside:
         return
+    paths = listed(tensors.seen_at[node][0].visit.path for node in outside)
     found = "\n".join(
         f"  {', '.join(reader.traced.visit.path for reader in sublayer.readers) or '?'} -> {sublayer.source.visit.path}"
         for sublayer in structure.sublayers
     )
-    raise WiringError(f"The model cannot be wired: {reason}. Found so far (reader -> source):\n{found}\n{HOW_TO_WIRE}")
+    raise WiringError(
+        f"The model cannot be wired: the outputs of {paths} are not in the same residual stream as those of the other "
+        "layers. Between them, the stream goes through a projection or a nonlinearity. "
+        f"Found so far (reader -> source):\n{found}\n{HOW_TO_WIRE}"
+    )
 
 
 def _warn_of_omissions(stream: Stream, structure: Structure, others: list[Stream]) -> None:
-    """Say so if the record will leave out another stack, or the input of some sublayer."""
+    """Say so if the record will leave out another stack, or the input of a sublayer or of the head."""
     start = structure.embedding.time
     for other in others:
         is_inside = start < other.end < stream.end
@@ -117,6 +116,9 @@ def _warn_of_omissions(stream: Stream, structure: Structure, others: list[Stream
             message = f"This model has a further residual stream, which is not measured: that of {paths}. "
             warnings.warn(message + "To measure it, name its modules in wiring=.", LensWarning, stacklevel=2)
     unread = [sublayer.source.visit.path for sublayer in structure.sublayers if not sublayer.readers]
+    unread += [] if structure.final else ["the head"]
+    if not structure.readers:
+        raise WiringError(f"The model cannot be wired: no module takes or returns any sublayer's input. {HOW_TO_WIRE}")
     if unread:
         message = f"The input of {listed(unread)} has no reader in the record: "
         message += "no module takes or returns it as one vector per token."

@@ -178,8 +178,11 @@ class _ReaderFinder:
         forms = list(filter(self._stream.holds, self._stream.forms_up_to(met)))
         own_norms = [form for form in forms if form in tensors.norms and form not in self._carried_on]
         own_norms = [form for form in own_norms if form not in self._stream.added.values()]
-        if own_norms:
-            return min((tensors.norms[form] for form in own_norms), key=lambda traced: traced.time)
+        for form in own_norms:
+            # A module that only rescales a norm's output passes for a norm too, and the true one lies before it.
+            entering = tensors.norms[form]
+            if node_of(entering) not in own_norms or not tensors.is_normalised(entering):
+                return entering
 
         def leads_on(traced: TracedTensor) -> bool:
             outputs = [other for other in traced.visit.sightings if other.side == "output" and not other.key]
