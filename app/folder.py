@@ -1,32 +1,41 @@
 """The runs in a folder: opened only when they are needed, and again only when they change."""
 
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import streamlit as st
 import xarray as xr
 
-from attnres_lens import store
+from attnres_lens import NotFoundError, store
 from attnres_lens.analysis.selection import oldest_first, with_all_labels
-from attnres_lens.store.root import read_root
+from attnres_lens.store.root import read_snapshot
 
 POLL_SECONDS = 6  # each refresh takes a second or two of a core that the training may need
 OPEN_RUNS = 128
 
-LastCommit = tuple[int, int] | None
-LastCommits = dict[str, tuple[Path, LastCommit]]
+LastCommit = tuple[int, int] | str | None
+LastCommits = dict[str, tuple[store.Location, LastCommit]]
 
 
 @dataclass(frozen=True)
 class Folder:
     """The runs of a folder, as of one look at it."""
 
-    path: Path
+    path: store.Location
     stamps: LastCommits
     covers: dict[str, xr.DataTree]
     """Each run's attributes without its arrays, the oldest run first."""
     problems: dict[str, str] = field(default_factory=dict)
+    outage: str | None = None
+    """Why the store could not be read, if it could not."""
+
+    def quiet_seconds(self, name: str) -> float:
+        """Return how long ago a run was last written to, or 0 if that is not known."""
+        stamp = self.stamps[name][1]
+        # A store's stamp holds no time, so there the writer's own note counts.
+        written = stamp[0] / 1e9 if isinstance(stamp, tuple) else self.covers[name].encoding["written"]
+        return time.time() - written if written else 0
 
     def open(self, names: Iterable[str], labelled: bool = False) -> dict[str, xr.DataTree]:
         """Open runs by name. Those that fail join `problems`. `labelled` reads labels once, not in every figure."""
@@ -34,18 +43,28 @@ class Folder:
         for name in names:
             path, stamp = self.stamps[name]
             try:
-                runs[name] = (_labelled if labelled else _open)(str(path), stamp)
+                runs[name] = (_labelled if labelled else _open)(str(path), stamp, path)
             except OSError as error:
                 self.problems[name] = str(error)
         return runs
 
 
-def read_folder(path: Path) -> Folder:
+@st.cache_resource(show_spinner=False)
+def locate(path: str) -> store.Location:
+    """Return where the runs are. All pages share it, and with it one connection to a store."""
+    return store.run_location(path)
+
+
+def read_folder(path: store.Location) -> Folder:
     """Find a folder's runs, and read only their attributes."""
-    stamps, covers, problems = _stamps(path), {}, {}
+    try:
+        stamps = _stamps(path)
+    except store.UnreachableError as error:
+        return Folder(path, {}, {}, outage=str(error))
+    covers, problems = {}, {}
     for name, (run, stamp) in stamps.items():
         try:
-            covers[name] = _cover(str(run), stamp)
+            covers[name] = _cover(str(run), stamp, run)
         except OSError as error:
             problems[name] = str(error)
     return Folder(path, stamps, oldest_first(covers), problems)
@@ -56,28 +75,39 @@ def refresh_on_change(folder: Folder) -> None:
     """Draw the page anew if a run has changed. Only the timer does so, or a busy run would restart it for ever."""
     if st.session_state.get("watched") is not folder:
         st.session_state["watched"] = folder
-    elif _stamps(folder.path) != folder.stamps:
+        return
+    try:
+        has_changed = _stamps(folder.path) != folder.stamps or folder.outage is not None
+    except store.UnreachableError:
+        return  # the page stays as it is until the store is back
+    if has_changed:
         st.rerun()
 
 
-def _stamps(path: Path) -> LastCommits:
-    runs = store.find_runs(path) if path.is_dir() else {}
+def _stamps(path: store.Location) -> LastCommits:
+    try:
+        runs = store.find_runs(path)
+    except NotFoundError:
+        return {}
     return {name: (run, store.last_commit(run)) for name, run in runs.items()}
 
 
+# Streamlit leaves `_location` out of a cache's key, so `path` is the same as text.
 @st.cache_resource(max_entries=2000, show_spinner=False)
-def _cover(path: str, stamp: LastCommit) -> xr.DataTree:
-    attrs, _ = read_root(Path(path))
-    return xr.DataTree(xr.Dataset(attrs={key: value for key, value in attrs.items() if key != "wiring"}))
+def _cover(path: str, stamp: LastCommit, _location: store.Location) -> xr.DataTree:
+    snapshot = read_snapshot(_location)
+    cover = xr.DataTree(xr.Dataset(attrs={key: value for key, value in snapshot.attrs.items() if key != "wiring"}))
+    cover.encoding["written"] = snapshot.ledger.get("time")
+    return cover
 
 
 @st.cache_resource(max_entries=OPEN_RUNS, show_spinner=False)
-def _open(path: str, stamp: LastCommit) -> xr.DataTree:
-    run = store.open_run(path)
+def _open(path: str, stamp: LastCommit, _location: store.Location) -> xr.DataTree:
+    run = store.open_run(_location)
     run.encoding["stamp"] = stamp
     return run
 
 
 @st.cache_resource(max_entries=OPEN_RUNS, show_spinner=False)
-def _labelled(path: str, stamp: LastCommit) -> xr.DataTree:
-    return with_all_labels(_open(path, stamp))
+def _labelled(path: str, stamp: LastCommit, _location: store.Location) -> xr.DataTree:
+    return with_all_labels(_open(path, stamp, _location))

@@ -4,14 +4,13 @@ import sys
 import warnings
 from html import escape
 from importlib import import_module
-from pathlib import Path
 
 import address
 import cards
 import markup
 import streamlit as st
 from controls import choose
-from folder import read_folder, refresh_on_change
+from folder import locate, read_folder, refresh_on_change
 
 from attnres_lens import LensWarning
 from attnres_lens.cli import launch
@@ -25,9 +24,12 @@ def show(page: str) -> None:
     warnings.simplefilter("ignore", LensWarning)  # the pages say how runs were not measured alike
     address.enter(page)
     cards.bridge()
-    own = folder = read_folder(Path(sys.argv[1]).expanduser() if len(sys.argv) > 1 else launch.runs_folder())
+    own = folder = read_folder(locate(sys.argv[1] if len(sys.argv) > 1 else launch.runs_folder_as_given()))
     notices = st.container(key="notices", gap="xsmall")
-    if not own.covers:
+    if own.outage:
+        with notices:
+            markup.note(own.outage, "warning", lead="The runs cannot be read now.")
+    elif not own.covers:
         folder = read_folder(launch.example_runs())
         with notices:
             text = f"Yours take their place as soon as they are written to {own.path}"

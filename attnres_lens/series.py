@@ -19,7 +19,16 @@ from attnres_lens.hooks.core.calls import tensors
 from attnres_lens.hooks.core.inputs import Inputs, find_tokenizer
 from attnres_lens.loading import load_model
 from attnres_lens.models.config import CONFIG_FILE
-from attnres_lens.store import RunWriter, is_run, local_path, open_run, report_identical, require_free
+from attnres_lens.store import (
+    Location,
+    RunWriter,
+    StorageOptions,
+    is_run,
+    open_run,
+    reached,
+    report_identical,
+    require_free,
+)
 
 STEP_IN_NAME = re.compile(r"(?:^|checkpoint|ckpt|step|iter)[-_]?(\d+)", re.IGNORECASE)
 
@@ -37,8 +46,9 @@ def capture_checkpoints(
     dtype: Any = None,
     device: Any = None,
     trust_remote_code: bool = False,
+    storage_options: StorageOptions = None,
     **options: Any,
-) -> Path:
+) -> Location:
     """Capture each checkpoint on the same input into one run, and return the run's path.
 
     One model is in memory at a time, and checkpoints with identical weights are reported. A second call adds the
@@ -47,18 +57,19 @@ def capture_checkpoints(
     Args:
         paths: One or more of anything that `load_model` takes, or a folder of `checkpoint-N` folders.
         inputs: What each checkpoint is measured on, as in `capture`.
-        out: Where the run goes.
+        out: Where the run goes: a path or a URL.
         steps: Each checkpoint's step. By default it is the number in its name (`checkpoint-500`, `name@step500`).
             If no name has a number, the steps are 0, 1, 2, …
         dtype: As in `load_model`.
         device: As in `load_model`.
         trust_remote_code: As in `load_model`.
+        storage_options: For an `out` that is a URL: what fsspec needs to reach it. They are never stored or shown.
         options: Passed on to `capture`, such as `loss=`, `statistics=` or `stack=`.
 
     Example:
         al.capture_checkpoints("runs/block.checkpoints", "Some text.", "runs/series.zarr")
     """
-    out = local_path(out)
+    out = reached(out, storage_options)
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     names = [name for path in given for name in _checkpoints_at(path)]
     plan = dict(sorted(zip(_steps_of(names, steps), names, strict=True)))
@@ -180,7 +191,9 @@ def _note_functions(series: dict[str, Any], first: Mapping[str, str], latest: Ma
         stored[role] = [earliest, digest]
 
 
-def _require_same_functions(out: Path, stored: Mapping[str, list[str]], digests: Mapping[str, str], loss: Any) -> None:
+def _require_same_functions(
+    out: Location, stored: Mapping[str, list[str]], digests: Mapping[str, str], loss: Any
+) -> None:
     for role, digest in digests.items():
         if role in stored and digest not in stored[role]:
             raise _occupied(out, f"measured another way: its {role} was another function, or used other values")
@@ -197,13 +210,13 @@ def _require_same_functions(out: Path, stored: Mapping[str, list[str]], digests:
         )
 
 
-def _require_only_later(out: Path, done: Mapping[int, str], plan: Mapping[int, str]) -> None:
+def _require_only_later(out: Location, done: Mapping[int, str], plan: Mapping[int, str]) -> None:
     last_step = max(done, default=-1)
     if any(done.get(step) != name for step, name in plan.items() if step <= last_step):
         raise _occupied(out, "of other checkpoints (only later ones can be added)")
 
 
-def _occupied(out: Path, description: str) -> OccupiedError:
+def _occupied(out: Location, description: str) -> OccupiedError:
     return OccupiedError(f"{out} already holds a run {description}; it is never overwritten. Choose another path.")
 
 

@@ -1,6 +1,5 @@
 """Overview: the runs, their losses, what is wrong with them, and the paper's claims."""
 
-import time
 from functools import partial
 
 import markup
@@ -47,10 +46,9 @@ def _runs(view: PageContext) -> None:
             folder.problems[name] = str(error)
     shown = []
     for name, row in overview.table(rows, folder.covers).items():
-        stamp = folder.stamps[name][1]
         cells: dict[str, Cell | str] = dict(row)
         cells["run"] = Cell(name, style="strong" if name in view.names else "faint", dot=view.colors[name])
-        cells["state"] = _state(row.get("state", ""), time.time() - stamp[0] / 1e9 if stamp else 0)
+        cells["state"] = _state(row.get("state", ""), folder.quiet_seconds(name))
         if "loss" in row:
             cells["loss"] = Cell(row["loss"], small=str(cells.pop("kind of loss")))
         shown.append(cells)

@@ -15,9 +15,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from attnres_lens.errors import InputError, LensError
 
+if TYPE_CHECKING:
+    from attnres_lens.store import Location
+
+RUNS_VARIABLE = "ATTNRES_LENS_RUNS"
 HOST = "127.0.0.1"
 FIRST_PORT = 8501
 START_SECONDS = 60
@@ -27,7 +32,23 @@ EXAMPLES = PACKAGE / "example_runs.zip"  # as folders, they would be 1,800 small
 
 def runs_folder() -> Path:
     """Return the folder where runs go and are looked for, unless a command is told otherwise."""
-    return Path(os.environ.get("ATTNRES_LENS_RUNS") or "runs").expanduser()
+    return Path(runs_folder_as_given()).expanduser()
+
+
+def runs_folder_as_given() -> str:
+    """Return the folder of runs as text, which unlike a `Path` can hold a URL."""
+    return os.environ.get(RUNS_VARIABLE) or "runs"
+
+
+def output_location(given: str | None, default_name: str = "") -> "Location":
+    """Return where a command's run or folder of runs is, as `output_path` does, but take a URL too."""
+    from attnres_lens.store import run_location
+
+    path = given or runs_folder_as_given()
+    location = run_location(path)
+    if isinstance(location, Path) and not path.startswith("file:"):
+        location = Path(path).expanduser()
+    return location / default_name if default_name and not given else location
 
 
 def output_path(given: Path | None, default_name: str = "") -> Path:
@@ -59,18 +80,21 @@ def example_runs() -> Path:
 
 
 @contextmanager
-def dashboard(folder: Path, port: int | None = None, browser: bool = True) -> Iterator[subprocess.Popen]:
+def dashboard(folder: Path | str, port: int | None = None, browser: bool = True) -> Iterator[subprocess.Popen]:
     """Serve the dashboard until the block ends. Yield the server's process at once, before it is up.
 
     Args:
-        folder: The runs to show.
+        folder: The runs to show: a folder or a URL.
         port: By default it is the first free one from 8501.
         browser: Open the dashboard in a browser once it is up.
     """
     port = _free_port(port)
     url = f"http://{HOST}:{port}"
+    # A URL may hold a password. Every user of the machine can read a process's arguments, but not its environment.
+    environment = os.environ | {RUNS_VARIABLE: os.fspath(folder)}
+    command = _server_command(port)
     # The server's standard input is our end of a pipe, by which it notices if we are killed.
-    with subprocess.Popen(_server_command(folder, port), stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as server:
+    with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as server:
         try:
             print(f"Dashboard: {url}", flush=True)
             if browser and _has_display():
@@ -102,7 +126,7 @@ def wait_until_up(server: subprocess.Popen, port: int) -> bool:
     return False
 
 
-def _server_command(folder: Path, port: int) -> list[str]:
+def _server_command(port: int) -> list[str]:
     app = PACKAGE / "_app" if (PACKAGE / "_app").is_dir() else PACKAGE.parent / "app"  # in a wheel, or in a clone
     flags = [f"--server.port={port}", "--logger.hideWelcomeMessage=true"]
     # As flags, the app's settings also win over the user's own Streamlit configuration.
@@ -112,7 +136,7 @@ def _server_command(folder: Path, port: int) -> list[str]:
             values = setting if isinstance(setting, list) else [setting]
             flags += [f"--{section}.{name}={value}" for value in values]
     streamlit = [sys.executable, "-m", "attnres_lens.cli.serve"]
-    return [*streamlit, "run", str(app / "dashboard.py"), *flags, "--", str(folder.absolute())]
+    return [*streamlit, "run", str(app / "dashboard.py"), *flags]
 
 
 def _open_when_up(server: subprocess.Popen, port: int, url: str) -> None:

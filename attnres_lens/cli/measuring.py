@@ -15,6 +15,7 @@ from tyro.conf import Positional
 
 from attnres_lens.cli import launch
 from attnres_lens.errors import InputError
+from attnres_lens.files import PathLike
 from attnres_lens.text import read_lines
 
 DEFAULT_TEXT = (
@@ -89,8 +90,8 @@ class CaptureCommand(MeasuringOptions):
 
     models: Positional[tuple[str, ...]]
     """Hugging Face names, checkpoint folders, a folder of checkpoint-N folders, or package.module:function."""
-    out: Path | None = None
-    """The run; by default named after the model, in the folder of runs."""
+    out: str | None = None
+    """The run, as a path or a URL; by default named after the model, in the folder of runs."""
     steps: tuple[int, ...] = ()
     """Each checkpoint's step; by default the number in its name."""
     per_token: bool = False
@@ -105,7 +106,7 @@ class CaptureCommand(MeasuringOptions):
         text = self.given_text()
         if not self.models:
             raise InputError("Name a model, as in: attnres-lens capture openai-community/gpt2")
-        out = launch.output_path(self.out, f"{_run_name(self.models)}.zarr")
+        out = launch.output_location(self.out, f"{_run_name(self.models)}.zarr")
         from attnres_lens import capture_checkpoints
 
         capture_checkpoints(
@@ -122,7 +123,7 @@ class CaptureCommand(MeasuringOptions):
         print(f"{out}: {self._summary(out)}")
         print(f"See it with: attnres-lens dashboard {shlex.quote(str(out.parent))}")
 
-    def _summary(self, out: Path) -> str:
+    def _summary(self, out: PathLike) -> str:
         from attnres_lens import analysis, open_run
 
         run = open_run(out)

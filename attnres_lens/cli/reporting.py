@@ -12,16 +12,16 @@ from attnres_lens.errors import NotFoundError, StoreError
 if TYPE_CHECKING:
     import xarray as xr
 
-#: Text, since a `Path` would turn `s3://bucket` into the local `s3:/bucket` before it could be refused.
+#: Text, since a `Path` would turn `s3://bucket` into `s3:/bucket`.
 RunPaths = Annotated[Positional[tuple[str, ...]], arg(metavar="[PATH [PATH ...]]")]
 
 
 def _open(given: tuple[str, ...]) -> "dict[str, xr.DataTree]":
     """Open the runs at or below these paths. A damaged one is named in a warning, and left out."""
-    from attnres_lens.store import find_runs, local_path, open_runs
+    from attnres_lens.store import Location, find_runs, open_runs, run_location
 
-    paths = [local_path(path) for path in given or (launch.runs_folder(),)]
-    found: list[Path] = []
+    paths = [run_location(path) for path in given or (launch.runs_folder_as_given(),)]
+    found: list[Location] = []
     for path in paths:
         below = find_runs(path)
         if not below:
@@ -38,7 +38,7 @@ class Report:
     """Write the findings, the paper's scorecard and the figures as one page that opens offline."""
 
     runs: RunPaths = ()
-    """Runs, or folders of them; by default the folder of runs."""
+    """Runs, or folders of them, as paths or URLs; by default the folder of runs."""
     out: Annotated[Path, arg(aliases=["-o"])] = Path("report.html")
     """The page."""
     step: int | None = None
@@ -59,7 +59,7 @@ class Export:
     name: Positional[str]
     """Such as alpha, locality, scalars/loss or ablation-source-zero."""
     runs: RunPaths = ()
-    """Runs, or folders of them; by default the folder of runs."""
+    """Runs, or folders of them, as paths or URLs; by default the folder of runs."""
     out: Annotated[Path, arg(aliases=["-o"])] = Path("export.csv")
     """The table."""
     step: int | None = None

@@ -51,12 +51,16 @@ class DemoCommand(ServingOptions):
 class DashboardCommand(ServingOptions):
     """Show a folder's runs."""
 
-    folder: Positional[Path | None] = None
-    """By default $ATTNRES_LENS_RUNS, or runs."""
+    folder: Positional[str | None] = None
+    """A folder or a URL; by default $ATTNRES_LENS_RUNS, or runs."""
 
     def run(self) -> None:
         """Serve the dashboard until Ctrl-C."""
-        with launch.dashboard(launch.output_path(self.folder), self.port, self.browser) as server:
+        from attnres_lens.store import reached
+
+        folder = self.folder or launch.runs_folder_as_given()
+        reached(folder)  # a missing driver or a store that is down is reported here, and not on a page
+        with launch.dashboard(folder, self.port, self.browser) as server:
             launch.wait(server)
 
 

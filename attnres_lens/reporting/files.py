@@ -5,6 +5,7 @@ from pathlib import Path
 
 from attnres_lens.errors import InputError, OccupiedError
 from attnres_lens.files import PathLike, atomic_write
+from attnres_lens.store import local_path
 
 #: Other endings that do not mislead.
 ALSO = {".html": (".htm",), ".csv": (".txt",)}
@@ -15,6 +16,7 @@ def write(path: PathLike, suffix: str, pieces: Iterable[str]) -> Path:
 
     Only a file that ends in `suffix` is replaced, so that a slip of the hand cannot destroy another kind.
     """
+    local_path(path)  # refuses a URL
     path = Path(path).expanduser()
     if path.exists() and (path.suffix.lower() != suffix or not path.is_file()):
         raise OccupiedError(f"{path} exists and is not a {suffix} file, so it is not replaced. Choose another path.")

@@ -1,7 +1,5 @@
 """Keeping an ablation with the run whose model it was made on."""
 
-from pathlib import Path
-
 import xarray as xr
 
 from attnres_lens.errors import InputError, OccupiedError, require_count
@@ -9,13 +7,20 @@ from attnres_lens.files import PathLike
 from attnres_lens.schema import ABLATION_PREFIX, listed
 from attnres_lens.store.fingerprints import steps_with_weights
 from attnres_lens.store.layout import RunLayout
-from attnres_lens.store.paths import local_path
+from attnres_lens.store.locations import Location, StorageOptions, reached
 from attnres_lens.store.reading import open_committed
 from attnres_lens.store.root import read_snapshot
 from attnres_lens.store.writer import RunWriter
 
 
-def save_ablation(result: xr.Dataset, path: PathLike, step: int | None = None, *, replace: bool = False) -> Path:
+def save_ablation(
+    result: xr.Dataset,
+    path: PathLike,
+    step: int | None = None,
+    *,
+    replace: bool = False,
+    storage_options: StorageOptions = None,
+) -> Location:
     """Add an ablation to the run of the model that it was made on, and return the run's path.
 
     An ablation of weights that the run never held is refused.
@@ -29,12 +34,13 @@ def save_ablation(result: xr.Dataset, path: PathLike, step: int | None = None, *
             be the end of the training. If the run has no fingerprints to tell by, it is the last recorded step.
         replace: Store it even if the run has this kind of ablation at that step or a later one. The old ones are
             first copied to the folder `.set-aside` beside the run.
+        storage_options: For a URL: what fsspec needs to reach it, such as keys. They are never stored or shown.
     """
     if not isinstance(result, xr.Dataset) or "loss_change" not in result or "by" not in result.attrs:
         raise InputError(f"save_ablation takes what ablate returns; got {type(result).__name__}.")
     if step is not None:
         require_count("The step", step, least=0)
-    path = local_path(path)
+    path = reached(path, storage_options)
     read_snapshot(path)  # a writer would create a run that is not there
     writer = RunWriter(path, resume=True)
     try:
@@ -51,7 +57,7 @@ def save_ablation(result: xr.Dataset, path: PathLike, step: int | None = None, *
     return path
 
 
-def _step_of(result: xr.Dataset, run: xr.DataTree, step: int | None, path: Path) -> int:
+def _step_of(result: xr.Dataset, run: xr.DataTree, step: int | None, path: Location) -> int:
     """Return the step at which to store the ablation, after checking that the run had its weights then."""
     has_weights = steps_with_weights(run, result.attrs)
     if not has_weights:
@@ -74,7 +80,7 @@ def _step_of(result: xr.Dataset, run: xr.DataTree, step: int | None, path: Path)
     )
 
 
-def _require_same_model(result: xr.Dataset, run: xr.DataTree, path: Path) -> None:
+def _require_same_model(result: xr.Dataset, run: xr.DataTree, path: Location) -> None:
     ablated, recorded = result.attrs["model"], run.attrs["model"]
     is_same = ablated["architecture"] == recorded["architecture"]
     # Our schemes may share their parameters' shapes. Other people's configurations change in ways that do not matter.

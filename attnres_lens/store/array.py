@@ -5,16 +5,16 @@ The chunks are written here and not by zarr, whose resizing and writing take mil
 
 import json
 import math
-import shutil
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from attnres_lens.errors import StoreError
-from attnres_lens.files import atomic_write, sync_folder, write_synced
 from attnres_lens.store import chunks
 from attnres_lens.store.chunks import NEVER_WRITTEN, UNSTAMPED, ChunkVersion, ChunkVersions, Stamp
+from attnres_lens.store.locations import listing, remove, sync, write_file
+from attnres_lens.store.remote import RemotePath, UnreachableError
 from attnres_lens.store.root import METADATA, Snapshot, plain
 
 KEY_ENCODING = {"name": "default", "configuration": {"separator": "."}}
@@ -100,6 +100,8 @@ class StoredArray:
             content = (self._folder / self._file_name(chunk)).read_bytes()
         except FileNotFoundError:
             raise self._damaged(chunk, "is missing.") from None
+        except UnreachableError:
+            raise
         except OSError as error:
             raise self._damaged(chunk, f"cannot be read ({error.strerror}).") from error
         if not chunks.has_good_checksum(content):
@@ -133,17 +135,15 @@ class StoredArray:
             stored = self._decoded(self.checked_bytes(chunk))
             stored[rows[inside] % self.chunk_rows] = values[inside]
             self._write_chunk(chunk, stored, era, int(np.count_nonzero(inside)))
-        self.save_metadata()
-        sync_folder(self._folder)
+        if self._saved_metadata is None or not isinstance(self._folder, RemotePath):  # a store's waits until the end
+            self.save_metadata()
+        sync(self._folder)
 
     def repair(self, era: int) -> None:
         """Remove all that lies beyond the array's rows, which would come back when the array grows."""
         written = {self._file_name(chunk) for chunk in range(self.n_chunks) if self.versions[chunk] != NEVER_WRITTEN}
-        for entry in self._folder.glob("*"):
-            if entry.is_dir():
-                shutil.rmtree(entry)
-            elif entry.name not in written and entry.name != METADATA:
-                entry.unlink()
+        for name in listing(self._folder).keys() - written - {METADATA}:
+            remove(self._folder / name)
         chunk, rows_in_use = divmod(self.length, self.chunk_rows)
         content = self.checked_bytes(chunk) if rows_in_use else None
         if content is not None:
@@ -153,20 +153,19 @@ class StoredArray:
             if not is_clear or self._stamp_of(content).version != self.versions[chunk]:
                 self._write_chunk(chunk, cleared, era, rows_in_use)
         self.save_metadata()
-        sync_folder(self._folder)
+        sync(self._folder)
 
     def save_metadata(self) -> None:
         """Bring the array's own `zarr.json` up to date. It is not synced, since the root's copy is what counts."""
         if self.metadata != self._saved_metadata:
-            with atomic_write(self._folder / METADATA) as draft:
-                draft.write_bytes(json.dumps(self.metadata).encode())
+            write_file(self._folder / METADATA, json.dumps(self.metadata).encode(), synced=False)
             self._saved_metadata = dict(self.metadata)
 
     def _write_chunk(self, chunk: int, values: np.ndarray, era: int, n_rows: int) -> None:
         before = self.versions[chunk]
         version = ChunkVersion(era, n_rows + (before.rows_written if before.era == era else 0))
         content = chunks.encode(values, Stamp(self._run_tag, self._rewinds, version))
-        write_synced(self._folder / self._file_name(chunk), content)
+        write_file(self._folder / self._file_name(chunk), content)
         self.versions[chunk] = version
 
     def _decoded(self, content: bytes | None) -> np.ndarray:

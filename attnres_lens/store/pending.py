@@ -7,7 +7,11 @@ from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 from attnres_lens.files import PathLike
-from attnres_lens.store.paths import local_path
+from attnres_lens.store.locations import run_location
+from attnres_lens.store.remote import RemotePath
+
+#: A store may hang, so its readers then take the last commit as it is.
+REMOTE_WAIT_SECONDS = 30.0
 
 
 @dataclass(eq=False)
@@ -30,7 +34,7 @@ def expect_write(path: PathLike) -> Callable[[], None]:
     A program that flushes its recorder and opens the run then sees what it logged, although another thread writes it.
     Call the returned function also if the write fails. Calling it twice does no harm.
     """
-    write = PendingWrite(os.path.realpath(local_path(path)))
+    write = PendingWrite(_real_path(path))
     _pending.add(write)
 
     def finish() -> None:
@@ -42,16 +46,21 @@ def expect_write(path: PathLike) -> Callable[[], None]:
 
 def note_writing_thread(path: PathLike) -> None:
     """Remember that the calling thread writes this run, so that it never waits for itself."""
-    _writing_threads[os.path.realpath(path)] = threading.current_thread()
+    _writing_threads[_real_path(path)] = threading.current_thread()
 
 
 def wait_for_writes(path: PathLike) -> None:
     """Return once the writes to this run that have been promised so far are made."""
-    real_path = os.path.realpath(path)
+    real_path = _real_path(path)
     thread = threading.current_thread()
     for write in _pending.copy():
         if write.real_path != real_path or write.process != os.getpid():
             continue
         # The training thread may write records itself, and still hand its flushes to another thread.
         if thread is write.promiser or thread is not _writing_threads.get(real_path):
-            write.done.wait()
+            write.done.wait(REMOTE_WAIT_SECONDS if isinstance(path, RemotePath) else None)
+
+
+def _real_path(path: PathLike) -> str:
+    location = run_location(path)
+    return str(location) if isinstance(location, RemotePath) else os.path.realpath(location)

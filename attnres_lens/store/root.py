@@ -9,15 +9,14 @@ import math
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from attnres_lens.errors import NotFoundError, StoreError
-from attnres_lens.files import sync_folder, write_synced
 from attnres_lens.schema import FORMAT_VERSION
+from attnres_lens.store.locations import Location, sync, write_file
+from attnres_lens.store.remote import RemotePath, UnreachableError
 
 PRODUCER = "attnres-lens"
 METADATA = "zarr.json"
@@ -28,12 +27,15 @@ LEDGER = "chunk_ledger"
 #: A folder that has one of these was a run, even if its root is gone or has not been copied yet.
 TRACES_OF_A_RUN = ("depth/mixing", f"depth/{METADATA}", f"scalars/{METADATA}")
 
+#: By path, the commit last seen there and whether it was ours. The dashboard asks of every run at every click.
+_verdicts: dict[str, tuple[object, bool]] = {}
+
 
 @dataclass(frozen=True)
 class Snapshot:
     """A run's root as of one commit."""
 
-    path: Path
+    path: Location
     content: bytes
     attrs: dict[str, Any]
     #: The zarr metadata of each group and array, by its path in the run.
@@ -57,11 +59,11 @@ class Snapshot:
         return self.attrs.get("id"), self.ledger.get("commit")
 
 
-def read_snapshot(path: Path) -> Snapshot:
+def read_snapshot(path: Location) -> Snapshot:
     """Read the last commit, or raise an error that says why this is not a run that can be read."""
-    if not path.exists():
-        raise NotFoundError(f"There is no run at {path}.")
     if not (path / METADATA).is_file():
+        if not path.exists():
+            raise NotFoundError(f"There is no run at {path}.")
         if is_run(path):
             raise StoreError(f"{path} is damaged: its {METADATA} is missing.")
         raise StoreError(f"{path} is not a run: it has no {METADATA}. For a folder of runs, use open_runs.")
@@ -82,41 +84,49 @@ def read_snapshot(path: Path) -> Snapshot:
         raise StoreError(f"{path} is damaged: its {METADATA} cannot be read ({error!r}).") from error
 
 
-def read_root(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+def read_root(path: Location) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the last commit's attributes and nodes, in the form that `commit` takes."""
     snapshot = read_snapshot(path)
     return snapshot.attrs | {LEDGER: snapshot.ledger}, snapshot.nodes
 
 
-def is_run(path: Path) -> bool:
+def is_run(path: Location) -> bool:
     """Return whether a folder is meant as a run. A damaged one counts, so that it is reported and not passed over."""
     try:
         commit_time = last_commit(path)
         if commit_time is None:
             return any((path / trace).exists() for trace in TRACES_OF_A_RUN)
-        return _is_ours(path, commit_time)
+        known = _verdicts.get(str(path))
+        if known is None or known[0] != commit_time:
+            known = _verdicts[str(path)] = commit_time, _is_ours(path)
+        return known[1]
+    except UnreachableError:
+        raise
     except OSError:
         return False
 
 
-@lru_cache(maxsize=16384)  # the dashboard asks of every run at every click
-def _is_ours(path: Path, _commit_time: object) -> bool:
+def _is_ours(path: Location) -> bool:
     try:
         return json.loads((path / METADATA).read_bytes())["attributes"].get("producer") == PRODUCER
     except (ValueError, KeyError, TypeError, AttributeError):
         return True
 
 
-def last_commit(path: Path) -> tuple[int, int] | None:
+def last_commit(path: Location) -> tuple[int, int] | str | None:
     """Return a value that is cheap to get and changes with every commit, or None once the run is gone."""
     try:
+        if isinstance(path, RemotePath):
+            return (path / METADATA).version()
         stat = (path / METADATA).stat()
+    except UnreachableError:
+        raise
     except OSError:
         return None
     return stat.st_mtime_ns, stat.st_ino
 
 
-def commit(path: Path, attrs: Mapping[str, Any], nodes: Mapping[str, Any]) -> None:
+def commit(path: Location, attrs: Mapping[str, Any], nodes: Mapping[str, Any]) -> None:
     """Publish these attributes, and these groups' and arrays' metadata.
 
     `zarr.consolidate_metadata` would publish whatever lies in the folder, could not change the attributes in the same
@@ -130,8 +140,8 @@ def commit(path: Path, attrs: Mapping[str, Any], nodes: Mapping[str, Any]) -> No
         f'{{"zarr_format": 3, "node_type": "group", "attributes": {json.dumps(attributes, allow_nan=False)}, '
         f'"consolidated_metadata": {{"kind": "inline", "must_understand": false, "metadata": {{{entries}}}}}}}'
     )
-    write_synced(path / METADATA, root.encode())
-    sync_folder(path)
+    write_file(path / METADATA, root.encode())
+    sync(path)
 
 
 def plain(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 import math
-import shutil
+import time
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,14 +11,18 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from attnres_lens.files import atomic_write, sync_folder
 from attnres_lens.store.array import StoredArray, array_metadata, is_text
+from attnres_lens.store.locations import listing, remove, sync, write_file
+from attnres_lens.store.remote import RemotePath
 from attnres_lens.store.root import METADATA, Snapshot
 
 # Small chunks make a long run slow to open, and large ones make each append rewrite much.
 CHUNK_BYTES = 2**18
 CHUNK_ROWS = 4096
 GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
+
+#: Asking a store before each array whether the run is still ours would double the requests of a write.
+REMOTE_CHECK_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -111,11 +115,15 @@ class Table:
         new_arrays = {name: self._create(name, column) for name, column in columns.items() if name not in self.arrays}
         self.arrays |= new_arrays
         self.resize(length)
+        between_checks = REMOTE_CHECK_SECONDS if isinstance(self._folder, RemotePath) else 0.0
+        next_check = -math.inf
         for name, column in columns.items():
-            self._require_own_run()
+            if time.monotonic() >= next_check:
+                self._require_own_run()
+                next_check = time.monotonic() + between_checks
             self.arrays[name].put(column.rows, column.values, self._era)
         if new_arrays:
-            sync_folder(self._folder)
+            sync(self._folder)
 
     def resize(self, length: int) -> None:
         """Set the number of rows, without changing any file."""
@@ -134,16 +142,13 @@ class Table:
         if self._is_repaired:
             return
         self._require_own_run()
-        with atomic_write(self._folder / METADATA) as draft:
-            draft.write_bytes(json.dumps(GROUP).encode())
-        for entry in self._folder.iterdir():
-            if entry.name in self.arrays:
+        write_file(self._folder / METADATA, json.dumps(GROUP).encode(), synced=False)
+        for name in listing(self._folder).keys() - {METADATA}:
+            if name in self.arrays:
                 self._require_own_run()
-                self.arrays[entry.name].repair(self._era)
-            elif entry.is_dir():
-                shutil.rmtree(entry)
-            elif entry.name != METADATA:
-                entry.unlink()
+                self.arrays[name].repair(self._era)
+            else:
+                remove(self._folder / name)
         self._is_repaired = True
 
     def _create(self, name: str, column: Column) -> StoredArray:

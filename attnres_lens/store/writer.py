@@ -1,11 +1,9 @@
 """Appending to a run, one atomic commit at a time."""
 
-import shutil
 import time
 import uuid
 from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
-from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
@@ -18,9 +16,12 @@ from attnres_lens.schema import ABLATION_PREFIX
 from attnres_lens.store import root
 from attnres_lens.store.array import blank, committed_arrays
 from attnres_lens.store.layout import RunLayout
-from attnres_lens.store.paths import local_path, lock, require_free, shelf_for
+from attnres_lens.store.lease import Lease
+from attnres_lens.store.locations import Location, StorageOptions, reached, remove
+from attnres_lens.store.paths import lock, require_free, shelf_for
 from attnres_lens.store.pending import note_writing_thread
 from attnres_lens.store.reading import open_committed, verify_run
+from attnres_lens.store.remote import RemotePath, UnreachableError
 from attnres_lens.store.scalars import ScalarsByStep, first_nan_steps, write_scalars
 from attnres_lens.store.table import Table
 
@@ -32,10 +33,11 @@ class RunWriter:
     """Creates or reopens a run, and holds its lock. New rows become visible together, at `commit`.
 
     Args:
-        path: The run's folder.
+        path: The run's folder or URL.
         attrs: The attributes of a new run. The writer's `attrs` may be changed, and each commit publishes them.
         token_slots: The length of the `token` dimension, for records whose number of tokens varies.
         resume: Reopen the run at `path` if there is one. A damaged run is refused.
+        storage_options: For a URL: what fsspec needs to reach it, such as keys. They are never stored or shown.
     """
 
     def __init__(
@@ -45,8 +47,10 @@ class RunWriter:
         *,
         token_slots: int = 0,
         resume: bool = False,
+        storage_options: StorageOptions = None,
     ) -> None:
-        self.path = local_path(path)
+        self.path = reached(path, storage_options)
+        self.is_remote = isinstance(self.path, RemotePath)
         self.resumed = resume and root.is_run(self.path)
         self._token_slots = token_slots
         self._era = 0
@@ -55,12 +59,13 @@ class RunWriter:
         elif not root.is_run(self.path):  # for a run, the lock gives the better message if it is being written
             require_free(self.path)
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
             self._lock = lock(self.path)
-        except OccupiedError:
+        except (OccupiedError, UnreachableError):
             raise
         except OSError as error:
-            raise StoreError(f"Cannot write to {self.path}: {error.strerror}.") from error
+            raise StoreError(
+                f"Cannot write to {self.path}: {error.strerror or 'its bucket does not exist'}."
+            ) from error
         try:
             if not self.resumed:
                 self._create_run(attrs or {})
@@ -70,6 +75,9 @@ class RunWriter:
             self.attrs = snapshot.attrs
             self._earlier_final_weights = self.attrs.get("final_weights")
             self.roll_back()
+            # An ablation of a step is of the weights that a training from that step starts with.
+            last_steps = [table.last_step - name.startswith(ABLATION_PREFIX) for name, table in self._tables.items()]
+            self._last_step_at_opening = max(last_steps)
         except BaseException:
             self._lock.release()
             raise
@@ -88,9 +96,8 @@ class RunWriter:
             if name:
                 self._table(group).arrays[name] = arrays[node]
         self.last_step = self._table("depth").last_step
-        self._layout = None
-        if "depth" in snapshot.nodes:
-            self._layout = self.layout_of("depth", "tokens")
+        self._layout = self.layout_of("depth", "tokens") if "depth" in snapshot.nodes else None
+        if self._layout is not None:
             per_token = [array for array in self._table("tokens").arrays.values() if "token" in array.dims]
             self._token_slots = per_token[0].shape[per_token[0].dims.index("token")] if per_token else 0
 
@@ -102,7 +109,8 @@ class RunWriter:
         layout = RunLayout.of_record(record)
         if self._layout is None:
             self._token_slots = max(self._token_slots, record.sizes.get("token", 0))
-            self.attrs = record.attrs | self.attrs
+            for name, value in record.attrs.items():  # in place, since another thread may be adding to them
+                self.attrs.setdefault(name, value)
         self._layout = self._layout.joined(layout) if self._layout else layout
         self._forget_earlier_ending()
         per_token = [name for name in record.data_vars if "token" in record.variables[name].dims]
@@ -118,9 +126,10 @@ class RunWriter:
         for name, variable in record.variables.items():
             if variable.dtype.kind not in "fiubOUT":
                 raise InputError(f"A run holds real numbers and text, but {name} of step {step} is {variable.dtype}.")
-        if self._layout is None:
+        layout = self._layout  # another thread may be rolling back
+        if layout is None:
             return
-        differing = self._layout.differences(RunLayout.of_record(record))
+        differing = layout.differences(RunLayout.of_record(record))
         if record.sizes.get("token", 0) > self._token_slots:
             differing.append("its number of tokens")
         if differing:
@@ -165,13 +174,11 @@ class RunWriter:
         self._publish(self.attrs, nodes, versions)
 
     def holds_from(self, step: int) -> bool:
-        """Return whether a training that starts at this step would replace something."""
+        """Return whether a training that starts at this step would replace something that the run was opened with."""
         note_writing_thread(self.path)
-        # An ablation of this very step is of the weights that the training starts with.
-        last_steps = [table.last_step - name.startswith(ABLATION_PREFIX) for name, table in self._tables.items()]
-        return step <= max(last_steps)
+        return step <= self._last_step_at_opening
 
-    def rewind(self, step: int, groups: Collection[str] | None = None) -> Path | None:
+    def rewind(self, step: int, groups: Collection[str] | None = None) -> Location | None:
         """Take out the committed rows from `step` on, and keep them as a run of their own.
 
         Args:
@@ -190,18 +197,19 @@ class RunWriter:
                 replaced[name] = group.to_dataset().isel(step=slice(n_kept[name], None))
         if not replaced:
             return None
-        shelf = self._copy_aside(replaced, step)
+        shelf = shelf_for(self.path)
+        self._copy_aside(replaced, step, self.path.parent / shelf)
         for name in replaced:
             self._tables[name].resize(n_kept[name])
             if name.startswith(ABLATION_PREFIX) and not n_kept[name]:
                 del self._tables[name]
         self.attrs["rewinds"] += 1
-        self.attrs["set_aside"] = [*self.attrs.get("set_aside", []), shelf.relative_to(self.path.parent).as_posix()]
+        self.attrs["set_aside"] = [*self.attrs.get("set_aside", []), shelf]
         if groups is None:
             self._forget_notes_from(step)
         self.commit()
         self.roll_back()
-        return shelf
+        return self.path.parent / shelf
 
     def close(self, state: str | None) -> None:
         """Note how the run ended, and give up the lock. No row is published that the last commit did not have.
@@ -219,7 +227,7 @@ class RunWriter:
         finally:
             self._lock.release()
         if not snapshot.nodes and state != "finished" and not self.resumed:  # it failed before it held anything
-            shutil.rmtree(self.path)
+            remove(self.path)
 
     def __enter__(self) -> Self:
         return self
@@ -243,6 +251,7 @@ class RunWriter:
         self._require_own_run()
         commit_id = uuid.uuid4().hex
         ledger = {"commit": commit_id, "run_tag": self._snapshot.run_tag, "era": self._era, "versions": versions}
+        ledger["time"] = time.time()
         identity = (attrs["id"], commit_id)
         self._own_commits.append(identity)  # a commit can succeed and still report an error
         root.commit(self.path, {**attrs, root.LEDGER: ledger}, nodes)
@@ -258,6 +267,12 @@ class RunWriter:
         if commit_time is None or commit_time != self._commit_time:
             self._own_snapshot()
             self._commit_time = commit_time
+        else:
+            self._require_lease()
+
+    def _require_lease(self) -> None:
+        if isinstance(self._lock, Lease):
+            self._lock.require_held()
 
     def _own_snapshot(self) -> root.Snapshot:
         if root.last_commit(self.path) is None:
@@ -265,27 +280,30 @@ class RunWriter:
         snapshot = root.read_snapshot(self.path)
         if snapshot.identity not in self._own_commits:
             raise StoreError(f"The run at {self.path} was replaced while it was being written. The new one is kept.")
+        self._require_lease()
         return snapshot
 
-    def _copy_aside(self, groups: Mapping[str, xr.Dataset], step: int) -> Path:
-        with RunWriter(shelf_for(self.path), self.attrs | {"replaced_from_step": step}) as copy:
+    def _copy_aside(self, groups: Mapping[str, xr.Dataset], step: int, shelf: Location) -> None:
+        with RunWriter(shelf, self.attrs | {"replaced_from_step": step}) as copy:
             for name, rows in groups.items():
                 stride = max(1, COPY_BYTES * rows.sizes["step"] // rows.nbytes)
                 for start in range(0, rows.sizes["step"], stride):
                     copy._table(name).write(rows.isel(step=slice(start, start + stride)).load(), start)
-        return copy.path
 
     def _forget_notes_from(self, step: int) -> None:
         """Drop what the attributes say about this step and later ones."""
         self.attrs["missing_steps"] = [missing for missing in self.attrs.get("missing_steps", []) if missing < step]
+        spans = self.attrs.pop("missing_scalars", [])
+        if any(first < step for first, _ in spans):
+            self.attrs["missing_scalars"] = [[first, min(last, step - 1)] for first, last in spans if first < step]
         first_nan = self.attrs.get("first_nan", {})
         self.attrs["first_nan"] = {name: first for name, first in first_nan.items() if first < step}
         self._forget_earlier_ending()
 
     def _forget_earlier_ending(self) -> None:
         """Drop the `final_weights` that the run was opened with, now that its training goes on. Newer ones stay."""
-        if self.attrs.get("final_weights") is self._earlier_final_weights:
-            self.attrs.pop("final_weights", None)
+        if self._earlier_final_weights and self.attrs.get("final_weights") is self._earlier_final_weights:
+            del self.attrs["final_weights"]
 
     def _table(self, name: str) -> Table:
         if name not in self._tables:

@@ -59,6 +59,6 @@ def test_a_damaged_run_is_named_and_left_out(block, tmp_path, capsys):
     assert main(["report", f"{folder}/torn.zarr", "-o", page]) == 2 and "Every run" in capsys.readouterr().err
 
 
-def test_a_url_is_refused(tmp_path, capsys):
-    assert main(["report", "s3://bucket/runs", "-o", str(tmp_path / "r.html")]) == 2
-    assert "s3://bucket/runs is a URL" in capsys.readouterr().err
+def test_a_url_without_runs_is_named(tmp_path, capsys):
+    assert main(["report", "memory://no/runs", "-o", str(tmp_path / "r.html")]) == 2
+    assert "no folder of runs at memory://no/runs" in capsys.readouterr().err

@@ -222,17 +222,6 @@ def test_scalars_that_cannot_be_written_do_not_pile_up(tmp_path, monkeypatch):
     assert "some are lost" in warnings[1]
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/run.zarr", Path("gs://bucket/run.zarr"), "simplecache::s3://bucket/a"])
-def test_a_url_is_refused_and_makes_no_folder(tmp_path, monkeypatch, url):
-    monkeypatch.chdir(tmp_path)
-    calls = [al.open_run, al.open_runs, lambda path: al.open_runs([path]), RunWriter]
-    calls += [lambda path: al.save_run({0: record(1)}, path), lambda path: al.save_ablation(ablation(1.0), path)]
-    for call in calls:
-        with pytest.raises(al.InputError, match="is a URL"):
-            call(url)
-    assert not list(tmp_path.iterdir())
-
-
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no flock")
 @pytest.mark.filterwarnings("ignore:flock not supported")
 def test_a_file_system_without_flock_or_synced_folders_holds_runs(tmp_path, monkeypatch):
