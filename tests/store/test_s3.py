@@ -121,7 +121,7 @@ def test_a_frozen_store_holds_up_neither_the_training_nor_its_end(s3, monkeypatc
     with s3.frozen():
         with pytest.warns(al.LensWarning, match="8 records and the scalars of 8 steps"), rec:
             train(model, rec, range(8))
-        with pytest.raises(al.StoreError, match="no answer in 0.3 seconds"):
+        with pytest.raises(al.StoreError, match=r"no answer in 0\.3 seconds"):
             al.Recorder(ours(), "s3://runs/other.zarr", storage_options=s3.options)
 
 
@@ -129,6 +129,6 @@ def test_a_frozen_store_holds_up_neither_the_training_nor_its_end(s3, monkeypatc
 def test_a_store_that_cannot_be_used_is_an_error_without_credentials(s3, fault):
     options = options_for(*free_ports(1)) if fault == "down" else options_for(s3.port, "another-secret")
     for call in (al.open_run, al.open_runs, lambda url, **access: al.Recorder(ours(), url, **access)):
-        with pytest.raises(al.StoreError, match="Cannot reach s3://runs/none.zarr") as caught:
+        with pytest.raises(al.StoreError, match=r"Cannot reach s3://runs/none\.zarr") as caught:
             call("s3://runs/none.zarr", storage_options=options)
         assert not any(secret in str(caught.value) for secret in (KEY, SECRET, "another-secret"))
