@@ -23,16 +23,19 @@ def free_ports(count):
 
 
 def options_for(port, secret=SECRET):
-    """Return `storage_options` for s3fs, or without it for obstore, which then becomes fsspec's driver of S3."""
+    """Return `storage_options` for s3fs, or without it for obstore, which then becomes fsspec's driver of S3.
+
+    A server that has just started can answer with an error, so the drivers try again, but only briefly.
+    """
     endpoint = f"http://127.0.0.1:{port}"
     if find_spec("s3fs"):
-        no_retries = {"retries": {"total_max_attempts": 1}}
-        return {"key": KEY, "secret": secret, "endpoint_url": endpoint, "config_kwargs": no_retries}
+        few_retries = {"retries": {"total_max_attempts": 2}}
+        return {"key": KEY, "secret": secret, "endpoint_url": endpoint, "config_kwargs": few_retries}
     from obstore.fsspec import register
 
     register("s3")
     access = {"access_key_id": KEY, "secret_access_key": secret, "endpoint": endpoint, "region": "us-east-1"}
-    return access | {"client_options": {"allow_http": True}, "retry_config": {"max_retries": 0}}
+    return access | {"client_options": {"allow_http": True}, "retry_config": {"max_retries": 2}}
 
 
 class S3Server:
