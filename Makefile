@@ -57,4 +57,6 @@ $(BIN)/python:
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[dev]'
+	@# A test records NeMo's Kimi K3, which needs none of its dependencies. They would change our transformers.
+	$(BIN)/python -m pip install --constraint constraints.txt --no-deps nemo-automodel
 	touch $@ .venv/.installed

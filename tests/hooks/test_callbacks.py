@@ -230,3 +230,10 @@ def test_lightnings_own_loggers_get_every_record(tmp_path, late_records):
     }
     stored = al.open_run(tmp_path / "run.zarr")["depth"]["input_rms"].sel(reader="final", stat="median")
     assert logged == pytest.approx(dict(enumerate(stored.values)))
+
+
+def test_a_callback_records_to_a_url(tmp_path):
+    url = f"memory://{tmp_path.name}/run.zarr"
+    fit_with_trainer(tmp_path, [al.TrainerCallback(url, every=2, storage_options={})])
+    run = al.open_run(url)
+    assert run["depth"]["step"].values.tolist() == [0, 2, 4] and run.attrs["state"] == "finished"
