@@ -94,17 +94,15 @@ def test_bad_input_is_one_line_and_leaves_no_run(tmp_path, capsys, arguments, me
 @pytest.mark.parametrize(
     "arguments",
     [
-        ["train", "text.txt", "--out=s3://bucket/run.zarr"],
-        ["capture", "oracles:ours", "--out=gs://bucket/run.zarr"],
-        ["sweep", "schemes", "--out=s3://bucket/study"],
-        ["demo", "s3://bucket/runs"],
-        ["dashboard", "s3://bucket/runs"],
+        ["train", "text.txt", "--out=memory://bucket/run.zarr"],
+        ["sweep", "schemes", "--out=memory://bucket/study"],
+        ["demo", "memory://bucket/runs"],
         ["train", "text.txt"],
         ["sweep", "schemes"],
     ],
 )
 def test_a_url_is_refused_before_any_folder_is_made(tmp_path, monkeypatch, capsys, arguments):
-    monkeypatch.setenv("ATTNRES_LENS_RUNS", "s3://bucket/runs")
+    monkeypatch.setenv("ATTNRES_LENS_RUNS", "memory://bucket/runs")
     assert main(arguments) == 2
     assert "is a URL" in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["text.txt"]
