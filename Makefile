@@ -28,6 +28,8 @@ benchmarks: .venv/.installed-dev
 	$(BIN)/python benchmarks/recording.py $(ARGS)
 	$(BIN)/python benchmarks/store.py
 	$(BIN)/python benchmarks/depth.py
+	$(BIN)/python benchmarks/discovery.py
+	$(BIN)/python benchmarks/ranks.py
 	$(BIN)/python benchmarks/data.py
 	$(BIN)/python benchmarks/dashboard.py
 

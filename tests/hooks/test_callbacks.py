@@ -52,13 +52,14 @@ def test_the_trainer_is_recorded_before_it_clips(tmp_path, probe):
     unclipped = al.capture(saved, BATCH)["param_grad_norm"]
     assert unclipped.max() > 1
     np.testing.assert_allclose(depth["train_grad_norm"].sel(step=2), unclipped, rtol=1e-4)
-    assert run["scalars"]["loss"].values.tolist() == [logs["loss"] for logs in trainer.state.log_history[:4]]
+    assert run["scalars"]["loss"].dropna("step").values.tolist() == [logs["loss"] for logs in trainer.state.log_history[:4]]
 
 
 def test_an_evaluation_is_logged_at_the_step_of_its_weights(tmp_path):
     callback = al.TrainerCallback(tmp_path / "run.zarr", every=2, probe=BATCH)
     fit_with_trainer(tmp_path, [callback], eval_strategy="steps", eval_steps=2, eval_on_start=True)
     run = al.open_run(tmp_path / "run.zarr")
+    assert run["scalars"]["train_runtime"].sel(step=4) > 0
     np.testing.assert_allclose(run["scalars"]["eval_loss"].sel(step=[0, 2, 4]), run["depth"]["loss"], rtol=1e-6)
 
 

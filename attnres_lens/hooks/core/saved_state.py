@@ -59,7 +59,7 @@ def _is_plain_object(value: Any) -> bool:
 @contextmanager
 def contents_kept(values: Iterable[Any]) -> Iterator[None]:
     """Put back the contents of these containers and small tensors, and of those that the dicts among them hold."""
-    found = {}
+    found: dict[int, Any] = {}
     for value in values:
         inside = value.values() if isinstance(value, dict) else ()
         found |= {id(item): item for item in (value, *inside)}

@@ -46,10 +46,13 @@ class TrainerCallback(transformers.TrainerCallback):
         self._session.end_step()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **parts: Any) -> None:
-        """Store the logs. A training loss is of the weights before the last update, an evaluation of those after."""
+        """Store the logs.
+
+        A training loss is of the weights before the last update. An evaluation and the closing summary come after it.
+        """
         logs = logs or {}
-        is_evaluation = any(name.startswith("eval_") for name in logs)
-        self._session.log(state.global_step if is_evaluation else max(0, state.global_step - 1), logs)
+        is_after_update = any(name.startswith("eval_") or name == "train_runtime" for name in logs)
+        self._session.log(state.global_step if is_after_update else max(0, state.global_step - 1), logs)
         if "train_runtime" in logs:  # the closing summary: at the next event, the Trainer's loggers close before we do
             self._session.record_final(state.global_step)
             self._session.stop()
