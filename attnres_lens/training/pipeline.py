@@ -1,17 +1,20 @@
 """Pipeline-parallel training of AttnRes, on an interleaved 1F1B schedule with the paper's caching across stages."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from jaxtyping import Int
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage, ScheduleInterleaved1F1B
 from torch.nn import functional as F
 
 from attnres_lens.errors import InputError, require_count
 from attnres_lens.hooks.core.tensors import at_least_float32
 from attnres_lens.models import Transformer
+from attnres_lens.training.named_stages import NamedStage
 from attnres_lens.training.pipeline_stages import split_into_stages
 
 
@@ -33,6 +36,8 @@ class Pipeline:
         optimizer = torch.optim.AdamW(pipeline.parameters())
         loss = pipeline.step(ids[:, :-1], ids[:, 1:])
         optimizer.step()
+
+    To record it, make `al.Recorder(pipeline.stages, path, mesh=pipeline.mesh, wiring=pipeline.wiring)` on every rank.
     """
 
     def __init__(
@@ -62,12 +67,21 @@ class Pipeline:
         self._owners = {name: rank_of_parameter[parameter] for name, parameter in model.named_parameters()}
 
         own_indices = range(rank, len(stages), n_ranks)
-        self._stages = [stages[index].to(self._device) for index in own_indices]
+        #: This rank's stages, whose modules have their paths in the model.
+        self.stages = [NamedStage(model, stages[index]).to(self._device) for index in own_indices]
+        #: The whole model's readers and sources.
+        self.wiring = model.lens_wiring()
+        #: The ranks of the pipeline, as a mesh with the one dimension "pp".
+        self.mesh = DeviceMesh.from_group(group or dist.GroupMember.WORLD, self._device.type, mesh_dim_names=("pp",))
+        self._has_first_stage = rank == 0
         self._own = {name: parameter for name, parameter in model.named_parameters() if self._owners[name] == rank}
         scheduled = [
-            PipelineStage(stages[index], index, len(stages), self._device, group=group) for index in own_indices
+            PipelineStage(stage, index, len(stages), self._device, group=group)
+            for index, stage in zip(own_indices, self.stages, strict=True)
         ]
-        self._schedule = ScheduleInterleaved1F1B(list(scheduled), microbatches, loss_fn=_next_token_loss)
+        # The schedule would divide whatever is in `.grad`, earlier steps' gradients too. So each loss is divided.
+        loss = partial(_share_of_loss, microbatches)
+        self._schedule = ScheduleInterleaved1F1B(list(scheduled), microbatches, loss_fn=loss, scale_grads=False)
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """Yield this rank's parameters, with their names in the model."""
@@ -85,17 +99,10 @@ class Pipeline:
             targets: The token to predict at each position. None of them can be ignored.
         """
         self._check_batch(input_ids, targets)
-        # The schedule divides whatever is in `.grad` by the number of micro-batches, so earlier gradients step aside.
-        earlier_grads = {parameter: parameter.grad for parameter in self.parameters() if parameter.grad is not None}
-        for parameter in earlier_grads:
-            parameter.grad = None
         losses: list[Tensor] = []
-        has_first_stage = self._stages[0].embed is not None
-        inputs = [input_ids.to(self._device)] if has_first_stage else []
+        inputs = [input_ids.to(self._device)] if self._has_first_stage else []
         self._schedule.step(*inputs, target=targets.to(self._device), losses=losses, return_outputs=False)
-        for parameter, grad in earlier_grads.items():
-            parameter.grad = grad if parameter.grad is None else parameter.grad.add_(grad)
-        return self._sum_over_ranks(losses) / self._microbatches
+        return self._sum_over_ranks(losses)
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Scale the gradients so that their norm over all ranks is at most `max_norm`. Return the norm before that."""
@@ -134,8 +141,8 @@ class Pipeline:
         self._batch_shape = shape
 
 
-def _next_token_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(at_least_float32(logits).flatten(0, 1), targets.flatten())
+def _share_of_loss(n_parts: int, logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(at_least_float32(logits).flatten(0, 1), targets.flatten()) / n_parts
 
 
 def _check_layout(model: Transformer, n_ranks: int, stages_per_rank: int, microbatches: int) -> None:

@@ -64,7 +64,8 @@ def test_a_record_is_one_transfer_and_no_hook_reads_a_value(tmp_path, monkeypatc
                 rec.log(1, loss=loss)
                 assert transfers.non_blocking == [True]
             part = parts[-1]
-            assert part.fault is None and part.measured.measurement.sample.solution.fit.coefficient.shape[1:] == (7, 7)
+            measurement = part.probed.measurement if probe else part.passes[0]
+            assert part.fault is None and measurement.sample.solution.fit.coefficient.shape[1:] == (7, 7)
             rec.__exit__(InterruptedError, None, None)  # a finished run would read the final weights
 
 

@@ -7,6 +7,10 @@ from typing import Any
 import torch
 from jaxtyping import Shaped
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+#: FSDP2, ZeRO 3 and a module's backward hooks pass its inputs through these nodes of the graph, which change nothing.
+_WATCHING_NODES = ("RegisterPostBackwardFunction", "PostBackwardFunctionModule", "BackwardHookFunction")
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
@@ -43,6 +47,18 @@ def gradient_carrier(tensor: Tensor) -> Tensor:
         return tensor
     is_same = base.numel() == tensor.numel() and base.is_contiguous() and tensor.is_contiguous()
     return base if is_same else tensor
+
+
+def hook_gradient(tensor: Tensor, hook: Callable[[Tensor | None], None]) -> RemovableHandle:
+    """Show `hook` the gradient from all uses of the tensor's values, also those outside a wrapper that it entered."""
+    carrier = gradient_carrier(tensor)
+    node: Any = carrier.grad_fn
+    number = carrier.output_nr
+    while node is not None and node.name().startswith(_WATCHING_NODES):
+        node, number = node.next_functions[number]
+    if node is None or node is carrier.grad_fn:
+        return carrier.register_hook(hook)
+    return node.register_prehook(lambda grads: hook(grads[number]))
 
 
 def map_tensors(change: Callable[..., Any], value: Any, *alike: Any) -> Any:

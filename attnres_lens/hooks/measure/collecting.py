@@ -1,7 +1,7 @@
 """Collecting: the hooks on a model, which hand each tensor to the forward pass that it belongs to."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from itertools import takewhile
@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from attnres_lens.errors import InputError
+from attnres_lens.hooks.core import sharding
 from attnres_lens.hooks.core.calls import Call
 from attnres_lens.hooks.core.losses import IGNORED
 from attnres_lens.hooks.core.model_state import unobserved
@@ -17,8 +18,11 @@ from attnres_lens.hooks.core.taps import Hook, Taps
 from attnres_lens.hooks.core.wiring import Reader, Source, Tap, Wiring
 from attnres_lens.hooks.measure.forward_pass import ForwardPass
 from attnres_lens.hooks.measure.options import MeasureOptions
-from attnres_lens.hooks.measure.sampling import grid_shape
+from attnres_lens.hooks.measure.sampling import Grid, grid_shape
 from attnres_lens.schema import MAX_KEPT, MAX_SOLVED
+
+#: Gives the tokens that this rank measures, from its own part of the stream's first tensor.
+LayOut = Callable[[Tensor], Grid]
 
 
 class Collector:
@@ -37,6 +41,7 @@ class Collector:
         self._unreleased: list[ForwardPass] = []
         self._call = Call((), {})
         self._given_mask: Tensor | None = None
+        self._lay_out: LayOut | None = None
         self._stack_call: tuple[nn.Module, tuple, dict[str, Any]] | None = None
 
     @contextmanager
@@ -50,16 +55,19 @@ class Collector:
             hooks.enter_context(self._taps.attached())
             yield
 
-    def begin(self, call: Call, *, mask: Tensor | None = None, may_skip: bool = False) -> ForwardPass:
+    def begin(
+        self, call: Call, *, mask: Tensor | None = None, may_skip: bool = False, lay_out: LayOut | None = None
+    ) -> ForwardPass:
         """Begin a forward pass.
 
         Args:
             call: The model's call.
             mask: Which tokens are real, if the user has said so apart from the call.
             may_skip: Whether the pass may leave layers out.
+            lay_out: Stands in for the call and the mask, where ranks share the tokens of one pass.
         """
         self._require_room(call)
-        self._call, self._given_mask, self._stack_call = call, mask, None
+        self._call, self._given_mask, self._stack_call, self._lay_out = call, mask, None, lay_out
         self.current = ForwardPass(self.wiring, self.options, may_skip)
         self._unreleased.append(self.current)
         self._taps.begin()
@@ -69,7 +77,7 @@ class Collector:
         """End the forward pass. Its gradients are still collected, until it is released."""
         self._taps.end()
         ended, self.current = self.current, None
-        self._call, self._stack_call = Call((), {}), None
+        self._call, self._stack_call, self._lay_out = Call((), {}), None, None
         if ended is not None:
             with ended.guarded():
                 ended.end_forward()
@@ -102,7 +110,8 @@ class Collector:
         if current is None or current.fault is not None:
             return
         if not current.has_started:
-            current.start(self._call_of_stream(tensor), tensor)
+            first = sharding.local(tensor)
+            current.start((self._lay_out or self._grid_of_call)(first), first)
         if isinstance(tap, Source):
             current.see_source(index, tap, tensor)
         elif isinstance(tap, Reader):
@@ -118,6 +127,9 @@ class Collector:
 
     def _see_stack_call(self, stack: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         self._stack_call = stack, args, kwargs
+
+    def _grid_of_call(self, first: Tensor) -> Grid:
+        return Grid.of(self._call_of_stream(first), first.shape[:-1].numel(), first.device, self.options.seed)
 
     def _call_of_stream(self, first: Tensor) -> Call:
         """Return the call that describes the stream's tokens.
@@ -140,6 +152,8 @@ class Collector:
 
 def _stack_module(model: nn.Module, wiring: Wiring) -> nn.Module | None:
     """Return the innermost module that holds all the layers and takes an `attention_mask`, if not the model itself."""
+    if not wiring.sources:  # the last stage of a pipeline may have none
+        return None
     above_layers = list(takewhile(lambda part: not part.isdigit(), wiring.sources[-1].module.split(".")))
     for depth in range(len(above_layers), 0, -1):
         module = model.get_submodule(".".join(above_layers[:depth]))

@@ -14,15 +14,16 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from attnres_lens.errors import InputError, WiringError
+from attnres_lens.hooks.core import sharding
 from attnres_lens.hooks.core.blocks import BlockSums
-from attnres_lens.hooks.core.calls import Call
 from attnres_lens.hooks.core.model_state import unobserved, without_autocast
-from attnres_lens.hooks.core.tensors import at_least_float32, gradient_carrier, to_batch_first
+from attnres_lens.hooks.core.tensors import at_least_float32, gradient_carrier, hook_gradient
 from attnres_lens.hooks.core.wiring import Reader, Tap, Wiring
 from attnres_lens.hooks.measure.gradients import LossScale, unscaled
 from attnres_lens.hooks.measure.measurement import HeadValues, Measurement, Sample, SampledVectors, TokenValues
 from attnres_lens.hooks.measure.options import MeasureOptions
 from attnres_lens.hooks.measure.sampling import Grid, smallest
+from attnres_lens.hooks.measure.token_totals import totals_of
 from attnres_lens.statistics import rms
 
 
@@ -43,6 +44,14 @@ class ForwardPass:
         self.earliest_source: Tensor | None = None
         """The first with a graph. A backward pass that reaches it has gone through all later ones."""
         self.head: HeadValues | None = None
+        self.block_sum: Float[Tensor, "token d"] | None = None
+        """The latest block's sum so far. A stage of a pipeline may be given one to go on with, before it starts."""
+        self.follows_a_stage = False
+        """Whether earlier stages of a pipeline have made the first sources."""
+        self.has_split_backward = False
+        """Whether a gradient may come a second time, for the weights' sake alone, as in a zero-bubble schedule."""
+        self.has_unsummed_gradients = False
+        """Whether some source's gradient was only this rank's summand of it. Its statistics are then NaN."""
         self.has_started = False
         self.n_seen: dict[int, int] = {}
         self.dtypes: set[torch.dtype] = set()
@@ -57,16 +66,16 @@ class ForwardPass:
         self._gradient_hooks: list[RemovableHandle] = []
         self._failed_statistics: dict[str, str] = {}
 
-    def start(self, call: Call, first: Tensor) -> None:
-        """Lay out the tokens, now that the first tensor of the stream shows how many there are."""
+    def start(self, grid: Grid, first: Tensor) -> None:
+        """Make room for these tokens, now that the first tensor of the stream shows their width and device."""
         self.has_started = True
         self.device, self.width = first.device, first.shape[-1]
-        self.grid = Grid.of(call, first.numel() // self.width, self.device, self._options.seed)
-        self._masked = call.mask is not None
-        self._n_real = self.grid.real.sum()
+        self.grid = grid
+        if self.block_sum is not None and self._blocks:
+            self._block_sums.add(self._blocks[0], self.block_sum)
         self._chosen = smallest(self.grid.key.flatten(), self._options.tokens)
         dtype = torch.promote_types(first.dtype, torch.float32)
-        self._options.statistics.try_out(first.new_empty(self.width, dtype=dtype))
+        self._options.statistics.try_out(torch.empty(self.width, dtype=dtype, device=self.device))
 
         n_readers, n_sources = len(self.wiring.readers), len(self.wiring.sources)
         columns = {"block_rms": n_sources}
@@ -102,7 +111,7 @@ class ForwardPass:
             # The hook on the embedding was in a layer that has been skipped, so this input is the embedding.
             self.see_source(0, reader, tensor)
         tokens = self._tokens(reader, tensor)
-        if not self._sources:
+        if not self._sources and not self.follows_a_stage:
             raise WiringError(
                 f"Reader {reader.name} runs before any source. The first row of writes must be the embedding."
             )
@@ -112,7 +121,8 @@ class ForwardPass:
 
     def see_weights(self, index: int, tap: Tap, tensor: Tensor) -> None:
         """Take the weights that a reader reports."""
-        self._weights[index] = self.sampled(tensor, tap.pos_first)
+        tensor = sharding.own_tokens(tensor, tap.name)
+        self._weights[index] = self._flat(tensor, tensor.shape[-1] * self.wiring.heads, tap.pos_first)[self._chosen]
 
     def see_source(self, index: int, tap: Tap, tensor: Tensor) -> None:
         """Take a source, and hook its gradient."""
@@ -127,7 +137,8 @@ class ForwardPass:
         # A copy, since the model may add to this tensor in place while the block's sum still holds it.
         widened = tokens.to(self._statistics["block_rms"].dtype, copy=self._begins_block(index, latest))
         self._take_statistics("output", index, widened)
-        self._statistics["block_rms"][:, index] = rms(self._block_sums.add(self._blocks[index], widened))
+        self.block_sum = self._block_sums.add(self._blocks[index], widened)
+        self._statistics["block_rms"][:, index] = rms(self.block_sum)
         if not self._options.grads:
             return
         if not tensor.requires_grad:
@@ -146,7 +157,7 @@ class ForwardPass:
         Its values tell whether it is this pass's source, so that no order among passes is assumed.
         """
         tap = self._without_graph.get(index)
-        if tap is None or tensor.numel() != self.grid.real.numel() * self.width:
+        if tap is None or not self._fits(sharding.local(tensor)):
             return
         before = self._statistics["output_rms"][:, index]
         again = rms(self._tokens(tap, tensor).to(before.dtype))
@@ -155,11 +166,11 @@ class ForwardPass:
 
     def sampled(self, tensor: Tensor, pos_first: bool) -> Float[Tensor, "chosen last"]:
         """Return the rows of any tensor with a vector per token, at the sampled tokens."""
-        return self._flat(tensor, pos_first)[self._chosen]
+        return self._flat(tensor, tensor.shape[-1], pos_first)[self._chosen]
 
     def end_forward(self) -> None:
         """Check that the forward pass went through the wiring."""
-        self._block_sums = BlockSums()
+        self._block_sums, self.block_sum = BlockSums(), None
         if not self.has_started:
             raise WiringError("None of the wiring's modules was called in this forward pass.")
         missing = [row.name for index, row in enumerate(self.wiring.readers) if index not in self._readers]
@@ -178,23 +189,23 @@ class ForwardPass:
             hook.remove()
         self._gradient_hooks.clear()
 
-    def measurement(self, loss_weight: int = 1) -> Measurement:
+    def measurement(self, loss_weight: float = 1) -> Measurement:
         """Return all that was collected, or raise what went wrong. The pass's loss counts with this weight."""
         if self.fault is not None:
             raise self.fault
         n_readers, n_sources = len(self.wiring.readers), len(self.wiring.sources)
         real = self.grid.real.flatten()
         reader_ran = self._flags(self._readers, n_readers).expand(len(real), -1)
+        loss_share = real * (loss_weight if self.has_gradients else 0) / self.grid.n_in_loss.clamp(min=1)
         tokens = TokenValues(
+            key=self.grid.key.flatten(),
             real=real,
-            first=real & (self.grid.position.flatten() == 0),
             reader_ran=reader_ran,
             source_ran=self._flags(self._sources, n_sources).expand(len(real), -1),
             statistics=self._statistics,
-            pass_size=self._n_real.expand(len(real)),
-            loss_weight=real * (loss_weight if self.has_gradients else 0),
+            loss_share=loss_share.float(),
         )
-        zeros = torch.zeros_like(self._sources[0])
+        zeros = torch.zeros_like([*self._sources.values(), *self._readers.values()][0])
         vectors = SampledVectors(
             sources=[self._sources.get(index, zeros) for index in range(n_sources)],
             readers=[self._readers.get(index, zeros) for index in range(n_readers)],
@@ -213,18 +224,20 @@ class ForwardPass:
         return Measurement(
             wiring=self.wiring,
             tokens=tokens,
+            totals=totals_of(tokens, self.grid.position.flatten() == 0, self._options.statistics.degrees),
             sample=sample,
-            n_sequences=self.grid.sequence[-1, -1] + 1,
+            n_sequences=self.grid.n_sequences,
             n_seen=[self.n_seen[index] for index in range(n_readers)] if is_whole else None,
             width=self.width,
             dtypes=frozenset(self.dtypes | _dtypes_of_products(self.device)),
-            masked=self._masked,
+            masked=self.grid.masked,
             total_loss_weight=loss_weight,
             failed_statistics=self._failed_statistics,
+            has_unsummed_gradients=self.has_unsummed_gradients,
         )
 
     def _flags(self, seen: dict[int, Tensor], count: int) -> Tensor:
-        flags = torch.tensor([index in seen for index in range(count)], device="cpu")
+        flags = torch.tensor([index in seen for index in range(count)], dtype=torch.bool, device="cpu")
         return flags.to(self.device, non_blocking=True)
 
     def _take_statistics(
@@ -242,7 +255,7 @@ class ForwardPass:
             column.copy_(values if applies is None else torch.where(applies, values, column))
 
     def _hook_gradient(self, tensor: Tensor, hook: partial) -> None:
-        self._gradient_hooks.append(gradient_carrier(tensor).register_hook(hook))
+        self._gradient_hooks.append(hook_gradient(tensor, hook))
 
     def _see_gradient(self, index: int, tap: Tap, applies: Tensor | None, grad: Tensor | None) -> None:
         if grad is not None:
@@ -250,26 +263,39 @@ class ForwardPass:
                 self._keep_gradient(index, tap, applies, grad)
 
     def _keep_gradient(self, index: int, tap: Tap, applies: Tensor | None, grad: Tensor) -> None:
+        if index in self._with_gradient and self.has_split_backward and applies is None:
+            return
+        if sharding.is_summand(grad):
+            self._with_gradient.add(index)
+            self.has_unsummed_gradients = True
+            return
         if applies is None and index in self._with_gradient:
             # Two backward passes went through one graph, and their statistics do not add up.
             for name in self._options.statistics.rows:
                 self._statistics[f"output_grad_{name}"][:, index] = math.nan
             return
-        tokens = at_least_float32(self._flat(grad, tap.pos_first))
-        self._take_statistics("output_grad", index, unscaled(tokens, self.loss_scale) * self._n_real, applies)
+        tokens = at_least_float32(self._flat(sharding.own_tokens(grad, tap.name), self.width, tap.pos_first))
+        self._take_statistics("output_grad", index, unscaled(tokens, self.loss_scale) * self.grid.n_in_loss, applies)
         self._with_gradient.add(index)
 
     def _tokens(self, tap: Tap, tensor: Tensor) -> Float[Tensor, "token d"]:
-        if tensor.shape[-1] != self.width or tensor.numel() != self.grid.real.numel() * self.width:
+        tensor = sharding.own_tokens(tensor, tap.name)
+        if not self._fits(tensor):
             raise WiringError(
                 f"{tap.name} ({tap.module}) has shape {tuple(tensor.shape)}, but the stream has "
                 f"{tuple(self.grid.real.shape)} tokens of width {self.width}."
             )
         self.dtypes.add(tensor.dtype)
-        return self._flat(tensor, tap.pos_first)
+        return self._flat(tensor, self.width, tap.pos_first)
 
-    def _flat(self, tensor: Tensor, pos_first: bool) -> Float[Tensor, "token last"]:
-        return to_batch_first(tensor.detach().to(self.device), self.grid.real.shape, pos_first).flatten(0, 1)
+    def _fits(self, tensor: Tensor) -> bool:
+        batch, lengths = len(self.grid.real), self.grid.lengths()
+        if self.grid.cut_from is not None and tensor.ndim == 3 and batch not in tensor.shape[:2]:
+            return False  # it is split along the batch, and not along the sequence
+        return tensor.shape[-1] == self.width and tensor.shape[:-1].numel() in [batch * length for length in lengths]
+
+    def _flat(self, tensor: Tensor, per_token: int, pos_first: bool) -> Float[Tensor, "token last"]:
+        return self.grid.rows_of(tensor.detach().to(self.device), per_token, pos_first)
 
 
 def _dtypes_of_products(device: torch.device) -> set[torch.dtype]:

@@ -1,7 +1,7 @@
 """The norms of the parameters' gradients, and the effective queries."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -98,9 +98,13 @@ class WiredParameters:
             known = [squares[parameter].to(self._device) for parameter in group if parameter in squares]
             return torch.stack(known).sum().sqrt() if known else torch.full((), math.nan, device=self._device)
 
-        of_queries = None
-        if self._in_queries:
-            of_queries = torch.stack([self._query_norm(reader, gradients, scale) for reader in self._readers])
+        factors = self._query_factors()
+        of_factors = {}
+        for name in factors:
+            vector = self._named[name]
+            if vector.parameter in gradients:
+                of_factors[name] = unscaled(vector.read(gradients[vector.parameter].values), scale).to(self._device)
+        of_queries = query_gradient_norms(self._readers, factors, of_factors)
         of_model = norm(self.everything)
         return GradientNorms(
             of_sources=torch.stack([norm(group) for group in self.by_source]),
@@ -111,30 +115,50 @@ class WiredParameters:
         )
 
     def queries(self) -> Float[Tensor, "reader channel"] | None:
-        """Return each reader's effective query, NaN for a reader without one, or None if no reader has one."""
-        found = {
-            index: reader.query_scale * self._factors(reader).prod(dim=0).to(self._device)
-            for index, reader in enumerate(self._readers)
-            if reader.query
-        }
-        if not found:
-            return None
-        blank = torch.full_like(next(iter(found.values())), math.nan)
-        return torch.stack([found.get(index, blank) for index in range(len(self._readers))])
+        """Return what `effective_queries` makes of the copied vectors."""
+        return effective_queries(self._readers, self._query_factors())
 
-    def _factors(self, reader: Reader) -> Float[Tensor, "factor d"]:
-        return torch.stack([self.vectors[name] for name in reader.query])
+    def _query_factors(self) -> dict[str, Tensor]:
+        return {name: self.vectors[name].to(self._device) for reader in self._readers for name in reader.query}
 
-    def _query_norm(self, reader: Reader, gradients: Mapping[Tensor, ParameterGradient], scale: LossScale) -> Tensor:
-        if not reader.query:
-            return torch.full((), math.nan, device=self._device)
-        factors = self._factors(reader)
-        # With q = a ⊙ b, ∂/∂a = ∂/∂q ⊙ b and the reverse. Pooling them recovers ∂/∂q even where one factor is zero.
-        pooled, weight = torch.zeros_like(factors[0]), torch.zeros_like(factors[0])
-        for index, name in enumerate(reader.query):
-            vector = self._named[name]
-            if vector.parameter in gradients:
-                grad = unscaled(vector.read(gradients[vector.parameter].values), scale)
-                others = reader.query_scale * factors[:index].prod(dim=0) * factors[index + 1 :].prod(dim=0)
-                pooled, weight = pooled + grad * others, weight + others.square()
-        return (pooled / weight).norm().to(self._device)
+
+def effective_queries(
+    readers: Sequence[Reader], vectors: Mapping[str, Tensor]
+) -> Float[Tensor, "reader channel"] | None:
+    """Return each reader's effective query, NaN for a reader without one, or None if no reader has one."""
+    found = {
+        index: reader.query_scale * _factors(reader, vectors).prod(dim=0)
+        for index, reader in enumerate(readers)
+        if reader.query
+    }
+    return _for_each_reader(found, len(readers))
+
+
+def query_gradient_norms(
+    readers: Sequence[Reader], vectors: Mapping[str, Tensor], gradients: Mapping[str, Tensor]
+) -> Float[Tensor, " reader"] | None:
+    """Return the norm of each effective query's gradient, from the `gradients` of the `vectors` that have one."""
+    found = {index: _query_norm(reader, vectors, gradients) for index, reader in enumerate(readers) if reader.query}
+    return _for_each_reader(found, len(readers))
+
+
+def _for_each_reader(found: Mapping[int, Tensor], n_readers: int) -> Tensor | None:
+    if not found:
+        return None
+    blank = torch.full_like(next(iter(found.values())), math.nan)
+    return torch.stack([found.get(index, blank) for index in range(n_readers)])
+
+
+def _factors(reader: Reader, vectors: Mapping[str, Tensor]) -> Float[Tensor, "factor d"]:
+    return torch.stack([vectors[name] for name in reader.query])
+
+
+def _query_norm(reader: Reader, vectors: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> Tensor:
+    factors = _factors(reader, vectors)
+    # With q = a ⊙ b, ∂/∂a = ∂/∂q ⊙ b and the reverse. Pooling them recovers ∂/∂q even where one factor is zero.
+    pooled, weight = torch.zeros_like(factors[0]), torch.zeros_like(factors[0])
+    for index, name in enumerate(reader.query):
+        if name in gradients:
+            others = reader.query_scale * factors[:index].prod(dim=0) * factors[index + 1 :].prod(dim=0)
+            pooled, weight = pooled + gradients[name] * others, weight + others.square()
+    return (pooled / weight).norm()

@@ -11,20 +11,44 @@ from attnres_lens.hooks.measure.solver import Fit
 
 @dataclass(frozen=True)
 class TokenValues:
-    """What is kept of every token, padding included."""
+    """The tokens that medians are taken over: all of them, padding included, until `merge` has to draw a sample."""
 
+    key: Int[Tensor, " token"]
     real: Bool[Tensor, " token"]
-    first: Bool[Tensor, " token"]
-    """Whether it is the first real token of its document."""
     reader_ran: Bool[Tensor, "token reader"]
     """False where the pass skipped a layer, as LayerDrop does."""
     source_ran: Bool[Tensor, "token source"]
     statistics: dict[str, Float[Tensor, "token tap"]]
-    """By the name of the record's variable."""
-    pass_size: Int[Tensor, " token"]
-    """The real tokens in its pass. Statistics of the gradient were taken of ∂(the pass's loss)/∂v times this."""
-    loss_weight: Int[Tensor, " token"]
-    """The weight of its pass's loss; 0 for padding, and if no gradient reached the pass."""
+    """By the name of the record's variable. Those of the gradient are of ∂(the pass's loss)/∂v times the number of
+    tokens in that loss."""
+    loss_share: Float[Tensor, " token"]
+    """The weight of its pass's loss over that number of tokens; 0 for padding, and if no gradient reached the pass."""
+
+
+@dataclass(frozen=True)
+class StatisticTotals:
+    """What the mean, the maximum and the first token's value of one variable follow from."""
+
+    total: Float[Tensor, " tap"]
+    count: Int[Tensor, " tap"]
+    first_total: Float[Tensor, " tap"]
+    """Over the first real token of each document."""
+    first_count: Int[Tensor, " tap"]
+    largest: Float[Tensor, " tap"]
+
+
+@dataclass(frozen=True)
+class TokenTotals:
+    """Sums and extremes over every real token. Their size does not depend on how many tokens there were."""
+
+    n_real: Int[Tensor, ""]
+    n_slots: int
+    """With the padding."""
+    n_with_gradient: Int[Tensor, ""]
+    least_loss_share: Float[Tensor, ""]
+    most_loss_share: Float[Tensor, ""]
+    statistics: dict[str, StatisticTotals]
+    """Those of the gradient are as if each token's gradient had been multiplied by its `loss_share`."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +107,7 @@ class Measurement:
 
     wiring: Wiring
     tokens: TokenValues
+    totals: TokenTotals
     sample: Sample
     n_sequences: Int[Tensor, ""]
     n_seen: list[int] | None
@@ -91,7 +116,9 @@ class Measurement:
     dtypes: frozenset
     """Of the readers and sources. The coarsest sets what rounding can leave unexplained."""
     masked: bool
-    total_loss_weight: int
+    total_loss_weight: float
     """The record's loss is the weighted sum of its passes' losses, divided by this."""
     failed_statistics: dict[str, str] = field(default_factory=dict)
     """What went wrong with a user's statistic, by its name."""
+    has_unsummed_gradients: bool = False
+    """Whether ranks held only summands of some source's gradient, whose statistics are therefore NaN."""

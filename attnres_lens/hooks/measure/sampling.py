@@ -4,21 +4,22 @@ The choice does not depend on padding or packing, or on how a batch is split ove
 It draws no random number.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 
 from attnres_lens.errors import InputError
 from attnres_lens.hooks.core.calls import Call
+from attnres_lens.hooks.core.tensors import to_batch_first
 
 PADDING = 2**62  # above every real token's key
 
 
 @dataclass(frozen=True)
 class Grid:
-    """The tokens of one forward pass."""
+    """The tokens that this process measures in one forward pass."""
 
     real: Bool[Tensor, "batch pos"]
     position: Int[Tensor, "batch pos"]
@@ -27,6 +28,12 @@ class Grid:
     """Counts the documents of the pass, from 0."""
     ids: Int[Tensor, "batch pos"]
     key: Int[Tensor, "batch pos"]
+    n_sequences: Int[Tensor, ""]
+    n_in_loss: Int[Tensor, ""]
+    """The real tokens that this process's loss is taken over."""
+    masked: bool
+    cut_from: tuple[int, slice] | None = None
+    """If these are only some of the positions that a tensor may hold: how many it may hold, and which these are."""
 
     @classmethod
     def of(cls, call: Call, n_tokens: int, device: torch.device, seed: int) -> "Grid":
@@ -53,7 +60,25 @@ class Grid:
             ids = torch.full(shape, -1, device=device)
             content = _content_of_floats(here(call.main), real, sequence)
         key = _scramble(content + _scramble(_scramble(position) + seed)) & (PADDING - 1)
-        return cls(real, position, sequence, ids, key.masked_fill(~real, PADDING))
+        key = key.masked_fill(~real, PADDING)
+        return cls(real, position, sequence, ids, key, sequence[-1, -1] + 1, real.sum(), call.mask is not None)
+
+    def at(self, columns: slice | Tensor) -> "Grid":
+        """Return the tokens at these positions of every row. Their keys and places in their documents stay."""
+        names = ("real", "position", "sequence", "ids", "key")
+        return replace(self, **{name: getattr(self, name)[:, columns] for name in names})
+
+    def lengths(self) -> list[int]:
+        """Return the numbers of positions that a tensor of this pass may have."""
+        return [self.real.shape[1]] + ([] if self.cut_from is None else [self.cut_from[0]])
+
+    def rows_of(self, tensor: Tensor, per_token: int, pos_first: bool) -> Shaped[Tensor, "token last"]:
+        """Return a row for each of these tokens, from a tensor that has `per_token` values for each of its own."""
+        batch, length = self.real.shape
+        if self.cut_from is not None and tensor.numel() != batch * length * per_token:
+            whole_length, columns = self.cut_from
+            return to_batch_first(tensor, (batch, whole_length), pos_first)[:, columns].flatten(0, 1)
+        return to_batch_first(tensor, (batch, length), pos_first).flatten(0, 1)
 
 
 def grid_shape(call: Call, n_tokens: int) -> tuple[int, int]:

@@ -1,79 +1,91 @@
-"""Labelling: each statistic's mean, median, maximum and first-token value, over all real tokens."""
+"""Labelling: each statistic's mean, median, maximum and first-token value, over the real tokens."""
 
 import numpy as np
 from jaxtyping import Bool, Float
 
-from attnres_lens.hooks.measure.measurement import Measurement
+from attnres_lens.hooks.measure.measurement import Measurement, StatisticTotals
 from attnres_lens.hooks.measure.statistics import StatisticTable
 from attnres_lens.schema import STATS
 
 
 def statistic_variables_of(measurement: Measurement, table: StatisticTable) -> dict[str, np.ndarray]:
     """Return the variables that lie along `stat`."""
-    tokens = measurement.tokens
-    real, first = tokens.real.numpy(), tokens.first.numpy()
-    at_readers = real[:, None] & tokens.reader_ran.numpy()
-    at_sources = real[:, None] & tokens.source_ran.numpy()
-    with_gradient = at_sources & (tokens.loss_weight.numpy() > 0)[:, None]
+    tokens, totals = measurement.tokens, measurement.totals.statistics
+    loss_share = tokens.loss_share.numpy().astype(float)[:, None]
+    at_readers = tokens.real.numpy()[:, None] & tokens.reader_ran.numpy()
+    at_sources = tokens.real.numpy()[:, None] & tokens.source_ran.numpy()
+    at_gradients = at_sources & (loss_share > 0)
     hidden_by_norm = [reader.normed for reader in measurement.wiring.readers]
 
-    def values(variable: str) -> np.ndarray:
-        return tokens.statistics[variable].numpy()
+    def summary(variable: str, counts: np.ndarray, factor: np.ndarray | float = 1.0) -> np.ndarray:
+        return _summary(totals[variable], _medians(tokens.statistics[variable].numpy(), counts, factor))
 
-    variables = {"block_rms": _over_tokens(values("block_rms"), at_sources, first)}
+    variables = {"block_rms": summary("block_rms", at_sources)}
     for name in table.rows:
-        gradients = values(f"output_grad_{name}") * _gradient_factor(measurement, table.degrees[name])[:, None]
+        degree = table.degrees[name]
+        gradients = summary(f"output_grad_{name}", at_gradients, loss_share ** (degree or 0))
         own = {
-            f"input_{name}": _over_tokens(values(f"input_{name}"), at_readers, first),
-            f"output_{name}": _over_tokens(values(f"output_{name}"), at_sources, first),
-            f"output_grad_{name}": _over_tokens(gradients, with_gradient, first),
+            f"input_{name}": summary(f"input_{name}", at_readers),
+            f"output_{name}": summary(f"output_{name}", at_sources),
+            f"output_grad_{name}": gradients * _gradient_factor(measurement, degree),
         }
         own[f"input_{name}"][hidden_by_norm] = np.nan
         variables |= own
     return variables
 
 
-def gradient_rescaling(measurement: Measurement) -> Float[np.ndarray, " token"]:
-    """Return by how much each token's gradient, as its statistics saw it, falls short of the record's.
-
-    A pass knows only its own loss and number of tokens, so this is 1 only for a record of a single pass, or of equally
-    large ranks.
-    """
-    weight = measurement.tokens.loss_weight.numpy() / measurement.total_loss_weight
-    pass_size = measurement.tokens.pass_size.numpy().clip(min=1)
-    n_tokens = (weight > 0).sum()
-    return np.where(weight > 0, weight * n_tokens / pass_size, 1.0)
+def has_sampled_medians(measurement: Measurement) -> bool:
+    """Return whether the medians are of a sample, and not of every real token."""
+    return int(measurement.tokens.real.sum()) < int(measurement.totals.n_real)
 
 
 def needs_rescaling(measurement: Measurement) -> bool:
-    """Return whether the statistics saw the gradients at another scale than the record's."""
-    return not np.allclose(gradient_rescaling(measurement), 1, rtol=1e-6, atol=0)
+    """Return whether the statistics saw the gradients at another scale than the record's.
+
+    A pass knows only its own loss and number of tokens, so the scales are the same only for a record of a single pass,
+    or of equally large ranks.
+    """
+    totals = measurement.totals
+    if not totals.n_with_gradient:
+        return False
+    shares = np.array([float(totals.least_loss_share), float(totals.most_loss_share)])
+    return not np.allclose(shares * _tokens_per_loss(measurement), 1, rtol=1e-6, atol=0)
 
 
-def _gradient_factor(measurement: Measurement, degree: float | None) -> Float[np.ndarray, " token"]:
-    rescaling = gradient_rescaling(measurement)
+def _tokens_per_loss(measurement: Measurement) -> np.float64:
+    """Return what, times a token's `loss_share`, brings its gradient from its pass's scale to the record's."""
+    return np.float64(int(measurement.totals.n_with_gradient) / measurement.total_loss_weight)
+
+
+def _gradient_factor(measurement: Measurement, degree: float | None) -> float:
     if degree is not None:
-        return rescaling**degree
-    return np.full_like(rescaling, np.nan if needs_rescaling(measurement) else 1.0)
+        return _tokens_per_loss(measurement) ** degree
+    return np.nan if needs_rescaling(measurement) else 1.0
 
 
-def _over_tokens(
-    values: Float[np.ndarray, "token tap"], counts: Bool[np.ndarray, "token tap"], first: Bool[np.ndarray, " token"]
-) -> Float[np.ndarray, "tap stat"]:
-    if (counts == counts[:, :1]).all():  # no layer was skipped, so all taps go at once
-        return _summary(values[counts[:, 0]], first[counts[:, 0]])
-    by_tap = [_summary(column[rows, None], first[rows]) for column, rows in zip(values.T, counts.T, strict=True)]
-    return np.concatenate(by_tap)
-
-
-def _summary(values: Float[np.ndarray, "token tap"], first: np.ndarray) -> Float[np.ndarray, "tap stat"]:
+def _medians(
+    values: Float[np.ndarray, "token tap"], counts: Bool[np.ndarray, "token tap"], factor: np.ndarray | float
+) -> Float[np.ndarray, " tap"]:
     if not len(values):
-        return np.full((values.shape[1], len(STATS)), np.nan)
-    values = values.astype(float)
+        return np.full(values.shape[1], np.nan)
+    factors = np.broadcast_to(factor, values.shape)
+    medians = np.full(values.shape[1], np.nan)
+    # A few taps at a time keep the copies in float64 small. Where a layer was skipped, each tap has its own tokens.
+    width = 16 if (counts == counts[:, :1]).all() else 1
+    for start in range(0, len(medians), width):
+        rows, taps = counts[:, start], slice(start, start + width)
+        if rows.any():
+            medians[taps] = np.median(values[rows, taps] * factors[rows, taps], axis=0)
+    return medians
+
+
+def _summary(totals: StatisticTotals, medians: Float[np.ndarray, " tap"]) -> Float[np.ndarray, "tap stat"]:
     stats = {
-        "mean": values.mean(axis=0),
-        "median": np.median(values, axis=0),
-        "max": values.max(axis=0),
-        "first": values[first].sum(axis=0) / first.sum(),
+        "mean": (totals.total / totals.count).numpy(),
+        "median": medians,
+        "max": totals.largest.numpy(),
+        "first": (totals.first_total / totals.first_count).numpy(),
     }
-    return np.stack([stats[name] for name in STATS], axis=1)
+    summary = np.stack([stats[name] for name in STATS], axis=1)
+    summary[totals.count.numpy() == 0] = np.nan
+    return summary

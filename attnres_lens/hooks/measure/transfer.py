@@ -15,15 +15,20 @@ PackedLayout = dict[str, tuple[torch.dtype, torch.Size]]
 
 def value_to_host(value: Value) -> Callable[[], Value]:
     """Start to copy all tensors inside a value. The returned function waits, and gives it with tensors on the CPU."""
-    arrival = to_host({str(number): tensor for number, tensor in enumerate(all_tensors(value))})
-    skeleton = map_tensors(lambda _: torch.empty(0, device="cpu"), value)  # so that the device's memory is free again
+    arrival = to_host({str(number): _known_to_numpy(tensor) for number, tensor in enumerate(all_tensors(value))})
+    # Only the dtypes are kept, so that the device's memory is free again.
+    skeleton = map_tensors(lambda tensor: torch.empty(0, dtype=tensor.dtype, device="cpu"), value)
 
     def wait() -> Value:
         arrays = arrival()
         in_order = (torch.from_numpy(arrays[str(number)]) for number in range(len(arrays)))
-        return map_tensors(lambda _: next(in_order), skeleton)
+        return map_tensors(lambda empty: next(in_order).view(empty.dtype), skeleton)
 
     return wait
+
+
+def _known_to_numpy(tensor: Tensor) -> Tensor:
+    return tensor.detach().view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor
 
 
 def to_host(values: Mapping[str, Any]) -> Callable[[], dict[str, np.ndarray]]:

@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 from attnres_lens.errors import InputError
-from attnres_lens.hooks.core import parameters, sharding
+from attnres_lens.hooks.core import sharding
 from attnres_lens.hooks.core.losses import IGNORED, Batch
 from attnres_lens.hooks.measure.probing import probe
 from attnres_lens.hooks.measure.replay import KeptCall
 from attnres_lens.hooks.measure.results import MeasuredModel
+from attnres_lens.hooks.recording.parallel.conversations import Conversation
 from attnres_lens.hooks.recording.recorder import Recorder
 from attnres_lens.hooks.recording.step_report import StepReport
 from attnres_lens.hooks.recording.step_watcher import measure_probe
@@ -32,19 +33,20 @@ class RecorderWithFinalRecord(Recorder):
             return
         self._give_up_on_unfinished()
         self._has_final_record = True
-        self._record(step, partial(self._final_report, step))
+        turn = self._ranks.take_turn(step)
+        self._record(step, turn, partial(self._final_report, step, turn.passes))
 
     def _final_weights(self) -> dict[str, Any]:
         return {} if self._has_final_record else super()._final_weights()
 
-    def _final_report(self, step: int) -> StepReport:
-        model, writes = self._model, self._ranks.writes
+    def _final_report(self, step: int, conversation: Conversation) -> StepReport:
+        model = self._model
         measured = None
         if model.probe is not None:
-            measured = measure_probe(model, writes)
-        elif writes or sharding.is_sharded(model.module):
+            measured = measure_probe(model, conversation)
+        elif self._ranks.writes or sharding.is_sharded(model.module):
             measured = self._measure_again(model.last_calls or [])
-        return StepReport(step, measured, weights_sample=parameters.sample_weights(model.module), is_final=True)
+        return StepReport(step, probed=measured, weights_sample=model.sample_weights(), is_final=True)
 
     def _measure_again(self, calls: list[KeptCall]) -> MeasuredModel:
         """There are gradients only if the model computes its own loss, since the loop's is not known."""

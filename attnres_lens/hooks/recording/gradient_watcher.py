@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,14 +13,9 @@ from torch import Tensor, nn
 from attnres_lens.hooks.core import sharding
 from attnres_lens.hooks.core.model_state import unobserved
 from attnres_lens.hooks.core.tensors import map_tensors
-from attnres_lens.hooks.measure.gradients import (
-    GradientNorms,
-    LossScale,
-    ParameterGradient,
-    WiredParameters,
-    sum_of_squares,
-)
+from attnres_lens.hooks.measure.gradients import LossScale, sum_of_squares
 from attnres_lens.hooks.recording.lost_step import LostStep
+from attnres_lens.hooks.recording.parallel.held_parameters import HeldGradient, HeldParameters, Reading
 
 
 def after_this_backward(action: Callable[[], None]) -> None:
@@ -52,9 +48,9 @@ class GradientWatcher:
     """
 
     def __init__(self, model: nn.Module, scale: LossScale) -> None:
-        self.wired: WiredParameters | None = None
+        self.wired: HeldParameters | None = None
         """Must be set before the first backward pass."""
-        self.norms: GradientNorms | None = None
+        self.reading: Reading | None = None
         self.fault: Exception | None = None
         self.were_zeroed = torch.tensor(False)
         """Whether the loop set gradients to zero between two backward passes. Only the device knows."""
@@ -62,8 +58,8 @@ class GradientWatcher:
         """Whether a gradient was used up in one backward pass and grew again in another, so that no sum ever was."""
         self._model, self._scale = model, scale
         self._has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        self._landed: dict[Tensor, tuple[ParameterGradient, _Seen]] = {}
-        self._gradients: dict[Tensor, ParameterGradient] = {}
+        self._landed: dict[Tensor, tuple[HeldGradient, _Seen]] = {}
+        self._gradients: dict[Any, HeldGradient] = {}
         self._used_up: dict[Tensor, Tensor] = {}
         self._left: dict[Tensor, _Seen] = {}
         self._is_in_backward = False
@@ -86,7 +82,7 @@ class GradientWatcher:
         earlier = [*self._left, *self._landed]
         self._landed.clear()
         if earlier and all(parameter.grad is None for parameter in earlier):
-            self.norms, self.fault = None, None
+            self.reading, self.fault = None, None
             self.were_zeroed = self.are_partial = torch.tensor(False)
             self._gradients, self._used_up, self._left = {}, {}, {}
             return True
@@ -98,7 +94,7 @@ class GradientWatcher:
         return False
 
     def _lose_failed_backward(self) -> None:
-        self.norms = None
+        self.reading = None
         self.fault = LostStep("A backward pass of the step failed, and left a part of its gradient behind.")
 
     def _note_if_zeroed(self, parameter: Tensor, grad: Tensor) -> None:
@@ -134,9 +130,9 @@ class GradientWatcher:
                     self._settle(self.wired, parameter)
                 elif parameter.grad is not None and parameter not in self._used_up:
                     self._gradients[parameter] = self.wired.reduce(parameter, parameter.grad, self._scale)
-            self.norms = self.wired.norms(self._gradients, self._scale)
+            self.reading = self.wired.reading(self._gradients)
 
-    def _settle(self, wired: WiredParameters, parameter: Tensor) -> None:
+    def _settle(self, wired: HeldParameters, parameter: Tensor) -> None:
         """Decide between the gradient as it landed and as it is now."""
         gradient, seen = self._landed.pop(parameter)
         grad = parameter.grad

@@ -9,12 +9,14 @@ from attnres_lens.errors import WiringError
 from attnres_lens.hooks.core import compiling, sharding
 from attnres_lens.hooks.core.calls import Call
 from attnres_lens.hooks.measure.collecting import Collector
-from attnres_lens.hooks.measure.fitting import needed_vectors
 from attnres_lens.hooks.measure.forward_pass import ForwardPass
-from attnres_lens.hooks.measure.gradients import LossScale, WiredParameters
+from attnres_lens.hooks.measure.gradients import LossScale
 from attnres_lens.hooks.measure.measurement import Measurement
 from attnres_lens.hooks.measure.replay import KeptCall, Replay
 from attnres_lens.hooks.recording.lost_step import LostStep
+from attnres_lens.hooks.recording.parallel.conversations import Conversation
+from attnres_lens.hooks.recording.parallel.held_parameters import HeldParameters
+from attnres_lens.hooks.recording.parallel.shared_tokens import SharedTokens
 from attnres_lens.hooks.recording.watched_model import WatchedModel
 
 
@@ -48,22 +50,27 @@ class PassMeasurer:
         scale: The factor on the loss.
         by_replay: Run each pass again once its backward pass has ended, and put no hook inside the training's own.
         hooks: Takes the hooks off when the step ends.
+        conversation: With the other ranks, during the step.
     """
 
-    def __init__(self, model: WatchedModel, scale: LossScale, by_replay: bool, hooks: ExitStack) -> None:
-        self.wired: WiredParameters | None = None
+    def __init__(
+        self, model: WatchedModel, scale: LossScale, by_replay: bool, hooks: ExitStack, conversation: Conversation
+    ) -> None:
+        self.wired: HeldParameters | None = None
+        self.conversation = conversation
+        self._tokens = SharedTokens(model.layout, conversation, model.options.seed)
         self._model, self._scale, self._by_replay, self._hooks = model, scale, by_replay, hooks
         self._collector: Collector | None = None
         self._versions: dict[TrainingPass, list[int]] = {}
 
-    def set_up(self, call: Call) -> WiredParameters:
+    def set_up(self, call: Call) -> HeldParameters:
         """Get ready, if this is the step's first pass."""
         if self.wired is None:
             module = self._model.module
             sharding.reshard(module)
-            wiring = self._model.find_wiring(call)
+            wiring = self._model.find_wiring(call, self.conversation)
             self._collector = Collector(module, wiring, self._model.options)
-            self.wired = WiredParameters(module, wiring, needed_vectors(wiring))
+            self.wired = HeldParameters(module, wiring, self._model.engine, self._model.layout)
             if not self._by_replay:
                 self._hooks.enter_context(self._collector.attached())
         return self.wired
@@ -71,13 +78,15 @@ class PassMeasurer:
     def begin(self, training_pass: TrainingPass) -> None:
         """Begin a forward pass."""
         assert self._collector is not None
-        if self._model.last_calls is not None:
+        if self._model.last_calls is not None and not self._model.obstacle_to_own_passes:
             training_pass.kept = KeptCall(training_pass.call)
         if self._by_replay:
             training_pass.replay = Replay(self._model.module, training_pass.call)
             self._versions[training_pass] = self._weight_versions()
         else:
-            training_pass.collected = self._collector.begin(training_pass.call, mask=training_pass.mask, may_skip=True)
+            call, mask = training_pass.call, training_pass.mask
+            lay_out = self._tokens.begin(self._model.module, call, mask)
+            training_pass.collected = self._collector.begin(call, mask=mask, may_skip=True, lay_out=lay_out)
             training_pass.collected.loss_scale = self._scale
 
     def end(self, training_pass: TrainingPass, outputs: list[Tensor]) -> None:
@@ -113,7 +122,7 @@ class PassMeasurer:
         if self._weight_versions() != self._versions[training_pass]:
             raise LostStep("The weights changed before the pass could be replayed. Record with probe=.")
         model = self._model
-        arguments = self._collector, self.wired.by_source[0], training_pass.mask, self._scale
+        arguments = self._collector, self.wired.embedding, training_pass.mask, self._scale
         # Compiled FlexAttention needs no score matrix, so it stays compiled unless a module around it is.
         if model.replays_compiled and not model.compiled_wrappers and not compiling.has_compiled_modules(model.module):
             try:

@@ -3,7 +3,6 @@
 An evaluation, a pass that failed or was abandoned, and passes whose gradients the loop threw away all do not count.
 """
 
-import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,7 +22,9 @@ from attnres_lens.hooks.core.tensors import gradient_carrier
 from attnres_lens.hooks.measure.measurement import Measurement
 from attnres_lens.hooks.measure.merging import merge
 from attnres_lens.hooks.measure.replay import outputs_of
+from attnres_lens.hooks.measure.token_totals import without_gradient_statistics
 from attnres_lens.hooks.recording.gradient_watcher import GradientWatcher, after_this_backward
+from attnres_lens.hooks.recording.late_gradients import LateGradients
 from attnres_lens.hooks.recording.lost_step import LostStep
 from attnres_lens.hooks.recording.pass_measurers import PassMeasurer, TrainingPass
 from attnres_lens.hooks.recording.step_masks import StepMasks
@@ -51,7 +52,11 @@ class PassWatcher:
     """
 
     def __init__(
-        self, model: WatchedModel, masks: StepMasks | None, gradients: GradientWatcher, measurer: PassMeasurer | None
+        self,
+        model: WatchedModel,
+        masks: StepMasks | None,
+        gradients: GradientWatcher | LateGradients,
+        measurer: PassMeasurer | None,
     ) -> None:
         self._model, self._masks, self._gradients, self._measurer = model, masks, gradients, measurer
         self._was_training = model.module.training
@@ -99,9 +104,7 @@ class PassWatcher:
         if counted.fault is not None:
             raise counted.fault
         if counted.had_second_backward and counted.measurement is not None:
-            for variable, values in counted.measurement.tokens.statistics.items():
-                if variable.startswith("output_grad_"):
-                    values.fill_(math.nan)  # the statistics of two gradients do not add up
+            counted.measurement = without_gradient_statistics(counted.measurement)  # those of two do not add up
         return counted
 
     def _wrap(self, module: nn.Module, attribute: str) -> None:
@@ -136,6 +139,8 @@ class PassWatcher:
                 self._begin(Call.of(self._model.module, args, kwargs))
         except Exception as fault:
             self._fault = fault
+        if self._fault is not None and self._measurer is not None:
+            self._measurer.conversation.end(self._fault)  # no rank must wait for this one's tokens
 
     def _begin(self, call: Call) -> None:
         current = TrainingPass(call, is_evaluation=self._was_training and not self._model.module.training)

@@ -1,7 +1,7 @@
-"""The recorder's half that runs off the device: from each rank's report to a record in the run."""
+"""The recorder's half that runs off the device: from the ranks' joined reports to a record in the run."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,15 +15,19 @@ from attnres_lens.hooks.core.parameters import digest_of_sample
 from attnres_lens.hooks.core.tensors import map_tensors
 from attnres_lens.hooks.core.wiring import Wiring
 from attnres_lens.hooks.measure.complaints import complaints
-from attnres_lens.hooks.measure.gradients import GradientNorms
+from attnres_lens.hooks.measure.gradients import GradientNorms, effective_queries
 from attnres_lens.hooks.measure.labelling import label
-from attnres_lens.hooks.measure.merging import merge
+from attnres_lens.hooks.measure.merging import MEDIAN_TOKENS
 from attnres_lens.hooks.measure.options import MeasureOptions
+from attnres_lens.hooks.measure.results import MeasuredModel
+from attnres_lens.hooks.measure.token_statistics import has_sampled_medians
 from attnres_lens.hooks.recording.lost_step import LostStep, describe_fault
+from attnres_lens.hooks.recording.parallel.gradient_shares import whole_vectors
+from attnres_lens.hooks.recording.parallel.meeting import WholeStep
 from attnres_lens.hooks.recording.retrying_writer import RetryingWriter
 from attnres_lens.hooks.recording.step_order import StepPlace
-from attnres_lens.hooks.recording.step_report import StepReport
 from attnres_lens.hooks.recording.token_counter import TokenCounter
+from attnres_lens.schema import listed
 from attnres_lens.store import RunWriter, open_committed
 
 
@@ -101,78 +105,96 @@ class RecordBuilder:
             size = None if self._has_probe else float(last["n_tokens"])
             self._counter = TokenCounter(int(last["step"]), float(last["tokens_seen"]), size)
 
-    def add(self, place: StepPlace, reports: Sequence[StepReport]) -> xr.Dataset | None:
-        """Make the step's record and queue it. If any rank failed, the step is marked missing."""
-        fault = next((report.fault for report in reports if report.fault), None)
-        if fault is None:
-            try:
-                record = self._build(place, reports)
-            except Exception as error:
-                fault = describe_fault(error)
-            else:
-                self.writer.add_record(place.step, record)
-                return record
-        self._tell(f"fault {fault[:40]}", f"Step {place.step} is not recorded, and training goes on. {fault}")
-        self.writer.mark_missing(place.step)
-        return None
+    def add(self, place: StepPlace, whole: WholeStep) -> xr.Dataset | None:
+        """Make the step's record and queue it. If that fails, the step is marked missing."""
+        try:
+            record = self._build(place, whole)
+        except Exception as error:
+            self.lose(place.step, describe_fault(error))
+            return None
+        self.writer.add_record(place.step, record)
+        return record
 
-    def _build(self, place: StepPlace, reports: Sequence[StepReport]) -> xr.Dataset:
-        if any(report.step != place.step for report in reports):
-            raise LostStep("The ranks are not at the same step.")
-        own = reports[0]
-        assert own.measured is not None and own.weights_sample is not None
-        parts = [report.measured.measurement for report in reports if report.measured is not None]
-        measured = replace(own.measured, measurement=merge(parts, self._options.tokens))
-        training = self._training_norms(reports, like=measured.norms)
-        if not self._has_probe and not own.is_final:
-            if any(report.training and report.training.were_zeroed for report in reports):
+    def lose(self, step: int, reason: str) -> None:
+        """Mark a step as missing, and warn once of each kind of reason."""
+        self._tell(f"fault {reason[:52]}", f"Step {step} is not recorded, and training goes on. {reason}")
+        self.writer.mark_missing(step)
+
+    def _build(self, place: StepPlace, whole: WholeStep) -> xr.Dataset:
+        own, summary = whole.own, whole.summary
+        measurement = whole.measurement if own.probed is None else own.probed.measurement
+        assert measurement is not None and own.weights_sample is not None
+        self._options.statistics.try_out(torch.empty(measurement.width))  # this rank's stage may have no taps
+        measured = own.probed
+        if measured is None or not own.is_final:
+            training = self._training_norms(whole, measurement.wiring)
+        else:
+            training = _unknown(measured.norms)
+        if measured is None:
+            if "zeroed" in summary.flags:
                 raise LostStep("Gradients were set to zero inside the step, so what was trained on cannot be known.")
-            measured = replace(measured, norms=training)
-        gradients = [report.training for report in reports if report.training is not None]
+            queries = effective_queries(measurement.wiring.readers, whole_vectors(summary.vectors))
+            measured = MeasuredModel(measurement, training, queries)
         further = {
+            "n_tokens": int(measurement.totals.n_real),
             "train_grad_norm": training.of_sources.double().numpy(),
             "train_head_grad_norm": float(training.of_head),
             "train_model_grad_norm": float(training.of_model),
-            "overflow": any(part.is_scaled and bool(part.norms.overflow) for part in gradients),
-            "tokens_seen": self._tokens_seen(place, reports),
+            "overflow": "scaled" in summary.flags and summary.gradients.has_overflowed,
+            "tokens_seen": self._tokens_seen(place, whole),
             "sample_fingerprint": np.array(digest_of_sample(own.weights_sample), object),
         }
         record = label(measured, self._options, further, {})
-        for topic, complaint in complaints(record, measured.measurement, self._options).items():
+        for topic, complaint in complaints(record, measurement, self._options).items():
             self._tell(topic, f"Step {place.step}: {complaint}")
+        if measurement.has_unsummed_gradients:
+            message = "Some sources' gradients are DTensors that no rank has added up, so their statistics are NaN."
+            self._tell("unsummed", message)
+        if has_sampled_medians(measurement):
+            self.run.attrs["median_tokens"] = MEDIAN_TOKENS
         if own.replay_reason is not None:
             self.run.attrs["replayed"] = own.replay_reason
         return record
 
-    def _training_norms(self, reports: Sequence[StepReport], like: GradientNorms) -> GradientNorms:
+    def _training_norms(self, whole: WholeStep, wiring: Wiring) -> GradientNorms:
         """Return the norms of the training batch's gradient, or NaN with a warning where they are not known."""
-        unknown = map_tensors(lambda norm: torch.full(norm.shape, math.nan), like)
-        own = reports[0]
-        if own.training is None:
-            if self._options.grads and not own.is_final:
-                message = f"No backward pass ran inside rec.step({own.step}), so it has no training gradients."
+        summary = whole.summary
+        norms, unfit = summary.gradients.norms(wiring, summary.vectors)
+        if not summary.gradients.squares:
+            if self._options.grads:
+                message = f"No backward pass ran inside rec.step({whole.own.step}), so it has no training gradients."
                 self._tell("backward", message)
-            return unknown
-        norms = own.training.norms
-        for report in reports:
-            if report.training is None or not _agree(report.training.norms, norms):
-                self._tell("ranks", "The ranks' gradients differ after the backward pass, so their norms are NaN.")
-                return unknown
-            if report.training.are_partial:
-                message = "The optimizer used up gradients between micro-batches, so the norms of their sum are NaN."
-                self._tell("partial", message)
-                return unknown
+            return _unknown(norms)
+        if "without backward" in summary.flags:
+            self._tell("ranks", "Only some ranks ran a backward pass, so the gradients' norms are NaN.")
+            return _unknown(norms)
+        if "partial" in summary.flags:
+            message = "The optimizer used up gradients between micro-batches, so the norms of their sum are NaN."
+            self._tell("partial", message)
+            return _unknown(norms)
+        if unfit:
+            late_norms, late_unfit = summary.late_gradients.norms(wiring, summary.vectors)
+            if not late_unfit and late_norms.of_model > 0:  # the loop has reduced them itself
+                norms, unfit = late_norms, []
+        if unfit:
+            self._tell(
+                "ranks", f"The ranks' gradients differ, or are not all there, for {listed(unfit)}. Their norms are NaN."
+            )
+        if whole.is_pipeline and wiring.sources[0].tied:
+            self._tell("tied", "The embedding is tied across stages, so its norm, the head's and the model's are NaN.")
+            unknown = _unknown(norms)
+            of_sources = torch.cat([unknown.of_sources[:1], norms.of_sources[1:]])
+            norms = replace(unknown, of_sources=of_sources, of_queries=norms.of_queries)
         return norms
 
-    def _tokens_seen(self, place: StepPlace, reports: Sequence[StepReport]) -> float:
-        if reports[0].is_final:
+    def _tokens_seen(self, place: StepPlace, whole: WholeStep) -> float:
+        if whole.own.is_final:
             size = n_slots = self._counter.last_size or math.nan
         else:
-            size = sum(math.nan if report.size is None else float(report.size.n_real) for report in reports)
-            n_slots = sum(math.nan if report.size is None else report.size.n_slots for report in reports)
+            size, n_slots = whole.summary.n_real, whole.summary.n_slots
         counted = self._counter.before(place, size, is_padded=size != n_slots)
         return counted if place.tokens_seen is None else place.tokens_seen
 
 
-def _agree(first: GradientNorms, second: GradientNorms) -> bool:
-    return torch.allclose(first.of_sources, second.of_sources, rtol=1e-3, atol=0, equal_nan=True)
+def _unknown(like: GradientNorms) -> GradientNorms:
+    return map_tensors(lambda norm: torch.full(norm.shape, math.nan), like)

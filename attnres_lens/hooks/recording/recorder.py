@@ -14,15 +14,19 @@ from torch import Tensor, nn
 from attnres_lens.errors import InputError, LensWarning, require_count
 from attnres_lens.files import PathLike
 from attnres_lens.hooks.core import parameters
-from attnres_lens.hooks.core.calls import unwrap
-from attnres_lens.hooks.core.inputs import Inputs, device_of, find_tokenizer, prepare
+from attnres_lens.hooks.core.inputs import Inputs, device_of, find_tokenizer
 from attnres_lens.hooks.core.wiring import Wiring
-from attnres_lens.hooks.measure import provenance
+from attnres_lens.hooks.measure.gradients import LossScale
 from attnres_lens.hooks.measure.options import MeasureOptions
 from attnres_lens.hooks.measure.statistics import OwnStatistics, StatisticTable
 from attnres_lens.hooks.recording.jobs import at_exit
 from attnres_lens.hooks.recording.lost_step import LostStep
-from attnres_lens.hooks.recording.ranks import Ranks
+from attnres_lens.hooks.recording.parallel import refusals
+from attnres_lens.hooks.recording.parallel.finding_engines import bare_model
+from attnres_lens.hooks.recording.parallel.meeting import Meeting
+from attnres_lens.hooks.recording.parallel.pipeline_watcher import PipelineWatcher
+from attnres_lens.hooks.recording.parallel.set_up import agree_on_set_up
+from attnres_lens.hooks.recording.ranks import Ranks, Turn
 from attnres_lens.hooks.recording.record_builder import RecordBuilder
 from attnres_lens.hooks.recording.run_feed import OnRecord, RunFeed
 from attnres_lens.hooks.recording.step_masks import StepMasks
@@ -48,7 +52,7 @@ class Recorder:
     so they never stop a long run.
 
     Args:
-        model: The model that the loop calls.
+        model: The model that the loop calls or, under a pipeline, a list of this rank's stages.
         path: Where to write the run, as `NAME.zarr`.
         every: Record the steps that are multiples of this.
         probe: Measure this fixed input, in eval mode, instead of the training batch.
@@ -61,6 +65,8 @@ class Recorder:
         background: Do not wait for records to be written. This is the default if the model is not on the CPU, if
             `path` is a URL, and with more than one rank.
         distributed: Under `torch.distributed`, every rank makes a recorder and rank 0 writes. False: this one is alone.
+        mesh: The `DeviceMesh` of all ranks, if they are not all data parallel. Dimensions named "pp", "tp", "cp" and
+            "ep" are pipeline, tensor, context and expert parallel.
         loss_name: Which of the logged scalars is the training loss, if its name does not say so.
         replay: Put no hook inside the training's passes, and measure by running them again. By default this is done
             where running eagerly is unsafe: with FlexAttention, and with CUDA graphs.
@@ -70,7 +76,7 @@ class Recorder:
 
     def __init__(
         self,
-        model: nn.Module,
+        model: nn.Module | Sequence[nn.Module],
         path: PathLike,
         every: int = 100,
         *,
@@ -83,6 +89,7 @@ class Recorder:
         storage_options: Mapping[str, Any] | None = None,
         background: bool | None = None,
         distributed: bool = True,
+        mesh: Any = None,
         loss_name: str | None = None,
         replay: bool | None = None,
         per_token: bool = False,
@@ -98,10 +105,10 @@ class Recorder:
         require_count("every", every)
         if not isinstance(loss_name, str | None):
             raise InputError(f"loss_name must be the name of a logged scalar; got {loss_name!r}.")
-        model = unwrap(model)
+        given = _as_list(model)
         options = MeasureOptions(
             per_token=per_token,
-            tokenizer=find_tokenizer(model, probe) if tokenizer is None else tokenizer,
+            tokenizer=find_tokenizer(bare_model(given[0]), probe) if tokenizer is None else tokenizer,
             grads=grads,
             tokens=tokens,
             seed=seed,
@@ -111,20 +118,27 @@ class Recorder:
         if loss is not None and probe is None:
             message = "loss= is the probe's loss, and there is no probe=. Gradients are of the loop's own loss."
             warnings.warn(message, LensWarning, stacklevel=2)
-        self._model = WatchedModel(model, options, probe, wiring, stack, replay)
         self._every, self._scaler = every, scaler
         self._order = StepOrder()
-        self._unfinished: tuple[int, LostStep] | None = None
+        self._unfinished: tuple[int, LostStep, Turn] | None = None
         self._versions_at_first_record: list[int] = []
         self._is_set_up = self._is_inside = self._is_closed = False
 
-        attrs = _run_attributes(self._model, every, config, loss_name)
-        self._ranks = Ranks(distributed)
-        if background is None:
-            background = device_of(model).type != "cpu" or "://" in str(path) or self._ranks.count > 1
-        wiring = self._model.declared_wiring
-        open_run = partial(RecordBuilder, path, attrs, options, wiring, resume, storage_options=storage_options)
-        self._feed = RunFeed(self._ranks, open_run, background, on_record, loggers)
+        self._ranks = ranks = Ranks(distributed)
+        try:
+            refusals.require_same_options(ranks.each(lambda: {"every": every, "tokens": tokens, "seed": seed}))
+            self._model = watched = WatchedModel(given, options, probe, wiring, stack, replay, ranks, mesh)
+            attrs = _run_attributes(watched, every, config, loss_name)
+            if background is None:
+                background = device_of(watched.module).type != "cpu" or "://" in str(path) or ranks.count > 1
+            wiring = watched.declared_wiring
+            open_run = partial(RecordBuilder, path, attrs, options, wiring, resume, storage_options=storage_options)
+            meeting = Meeting(watched.layout, watched.plan, watched.wiring, tokens)
+            self._feed = RunFeed(ranks, meeting, open_run, background, on_record, loggers)
+        except BaseException:
+            ranks.close()
+            raise
+        ranks.connect(watched.layout.peers)
         self._cancel_end_at_exit = at_exit(partial(self._end, "interrupted"))
 
     @contextmanager
@@ -150,20 +164,27 @@ class Recorder:
         step = self._admit(step)
         is_due = self._begin(step, is_due=force or step % self._every == 0)
         if not is_due:
+            self._ranks.pass_by(step)
             yield
             self._order.complete(step)
             return
-        watcher = StepWatcher(self._model, None if mask is None else StepMasks(mask), self._scaler, self._ranks.writes)
+        turn = self._ranks.take_turn(step)
         self._is_inside = True
         try:
+            watcher = self._watcher(mask, turn)
             with watcher.watched():
                 yield
         except BaseException as error:
-            self._unfinished = step, LostStep(f"The loop raised {type(error).__name__}, and did not try it again.")
+            self._unfinished = (
+                step,
+                LostStep(f"The loop raised {type(error).__name__}, and did not try it again."),
+                turn,
+            )
+            turn.give_up(f"The loop raised {type(error).__name__}.")
             raise
         finally:
             self._is_inside = False
-        self._record(step, partial(watcher.report, step), tokens_seen)
+        self._record(step, turn, partial(watcher.report, step), tokens_seen)
 
     def log(self, step: int, /, **scalars: Any) -> None:
         """Store scalars under a step, without waiting for the device. Only rank 0's are kept.
@@ -196,6 +217,18 @@ class Recorder:
         self._feed.deliver()
         return int(step)
 
+    def _watcher(self, mask: Tensor | Sequence[Tensor] | None, turn: Turn) -> StepWatcher | PipelineWatcher:
+        model = self._model
+        if not self._is_set_up:
+            model.look_for_engine()
+        masks = None if mask is None else StepMasks(mask)
+        return (PipelineWatcher if model.plan else StepWatcher)(model, masks, self._loss_scale(), turn.passes)
+
+    def _loss_scale(self) -> LossScale:
+        if self._scaler is not None and self._scaler.is_enabled():
+            return self._scaler.scale(torch.ones((), device=device_of(self._model.module)))
+        return self._model.engine.loss_scale()
+
     def _begin(self, step: int, is_due: bool) -> bool:
         """Note that the loop enters a step, and return whether it is to be recorded."""
         order = self._order
@@ -226,27 +259,34 @@ class Recorder:
 
     def _give_up_on_unfinished(self) -> None:
         if self._unfinished is not None:
-            step, reason = self._unfinished
+            step, reason, turn = self._unfinished
             self._unfinished = None
             self._order.last_recorded = step
-            self._feed.add_report(self._order.place(step), StepReport.failed(step, reason))
+            self._feed.add_report(self._order.place(step), StepReport.failed(step, reason), turn.report)
 
-    def _record(self, step: int, make_report: Callable[[], StepReport], tokens_seen: float | None = None) -> None:
+    def _record(
+        self, step: int, turn: Turn, make_report: Callable[[], StepReport], tokens_seen: float | None = None
+    ) -> None:
         """Send the step's report, or the reason why there is none. A fault of the set-up is raised as well."""
         self._order.complete(step, recorded=True)
         if self._order.n_recorded == 1:
             self._versions_at_first_record = [weight._version for weight in self._model.module.parameters()]
         place = self._order.place(step, tokens_seen)
+        fault = None
         try:
             report = make_report()
             if not self._is_set_up:
                 _require_working_statistics(report)
-            self._is_set_up = True
-        except Exception as fault:
-            report = StepReport.failed(step, fault)
-            if not self._is_set_up and not isinstance(fault, LostStep | torch.OutOfMemoryError | MemoryError):
-                raise
-        self._feed.add_report(place, report)
+        except Exception as error:
+            report, fault = StepReport.failed(step, error), error
+        turn.passes.end(fault)
+        try:
+            self._is_set_up = self._is_set_up or agree_on_set_up(turn.set_up, fault)
+        except BaseException as error:
+            turn.give_up(error)
+            raise
+        turn.set_up.end()
+        self._feed.add_report(place, report, turn.report)
         self._feed.deliver()
 
     def _end(self, state: str) -> None:
@@ -267,15 +307,20 @@ class Recorder:
         """Return the attribute by which an ablation of the trained model finds its step."""
         if self._order.last_completed < 0 or not self._ranks.writes:
             return {}
-        fingerprint = parameters.sample_fingerprint(self._model.module)
+        fingerprint = parameters.digest_of_sample(self._model.sample_weights())
         return {"final_weights": {"step": self._order.last_completed + 1, "sample_fingerprint": fingerprint}}
 
 
+def _as_list(model: Any) -> list[nn.Module]:
+    """Return the model or this rank's stages. A `PipelineStage` stands for its module."""
+    given = list(model) if isinstance(model, list | tuple) else [model]
+    if not given:
+        raise InputError("The list of this rank's stages is empty.")
+    return [stage if isinstance(stage, nn.Module) else getattr(stage, "submod", stage) for stage in given]
+
+
 def _run_attributes(model: WatchedModel, every: int, config: Any, loss_name: str | None) -> dict[str, Any]:
-    data = {"kind": "training batches"}
-    if model.probe is not None:
-        data = provenance.describe_data(prepare(model.module, model.probe, model.options.tokenizer).call, model.probe)
-    attrs = provenance.describe(model.module, model.options, data)
+    attrs = model.describe()
     attrs["config"] = asdict(config) if is_dataclass(config) and not isinstance(config, type) else config or {}
     attrs["measurement"] |= {"every": every, "torch_seed": torch.initial_seed()}
     if loss_name is not None:
@@ -284,6 +329,7 @@ def _run_attributes(model: WatchedModel, every: int, config: Any, loss_name: str
 
 
 def _require_working_statistics(report: StepReport) -> None:
-    if report.measured is not None:
-        for failure in report.measured.measurement.failed_statistics.values():
+    probed = [] if report.probed is None else [report.probed.measurement]
+    for measurement in [*report.passes.values(), *probed]:
+        for failure in measurement.failed_statistics.values():
             raise InputError(failure)

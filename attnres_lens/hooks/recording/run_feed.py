@@ -9,9 +9,12 @@ from typing import Any
 import xarray as xr
 
 from attnres_lens.analysis import headline
-from attnres_lens.errors import LensError, LensWarning
+from attnres_lens.errors import LensWarning
 from attnres_lens.hooks.recording.jobs import Jobs
 from attnres_lens.hooks.recording.logbook import Logbook
+from attnres_lens.hooks.recording.lost_step import OtherRankFailed
+from attnres_lens.hooks.recording.parallel.conversations import Conversation
+from attnres_lens.hooks.recording.parallel.meeting import Meeting, WholeStep
 from attnres_lens.hooks.recording.ranks import Ranks
 from attnres_lens.hooks.recording.record_builder import RecordBuilder
 from attnres_lens.hooks.recording.step_order import StepPlace
@@ -29,6 +32,7 @@ class RunFeed:
 
     Args:
         ranks: The processes that record together.
+        meeting: How their reports become one.
         open_run: Makes the record builder on the writing rank, given a way to warn. Its refusal is raised on all.
         background: Do not wait for records to be written.
         on_record: The user's callback.
@@ -38,38 +42,39 @@ class RunFeed:
     def __init__(
         self,
         ranks: Ranks,
+        meeting: Meeting,
         open_run: Callable[[Callable[[str, str], None]], RecordBuilder],
         background: bool,
         on_record: OnRecord | None,
         loggers: Sequence[Any] = (),
     ) -> None:
         self._ranks, self._on_record, self._loggers = ranks, on_record, list(loggers)
-        self._jobs = Jobs(background)
+        self._meeting, self._jobs = meeting, Jobs(background)
         self._logbook = Logbook()
         self._told: set[str] = set()
         self._has_begun = False
         self._queued_flushes: list[Flush] | None = None
         self._lock = threading.Lock()
         self._builder: RecordBuilder | None = None
-        refusal = None
-        try:
+
+        def open_on_writer() -> None:
             if ranks.writes:
                 self._builder = open_run(self.tell)
-        except (LensError, OSError) as error:
-            refusal = error
-        refusal = ranks.share(refusal)
-        if refusal is not None:
+
+        try:
+            ranks.each(open_on_writer)
+        except BaseException:
             self._jobs.drain()
-            raise refusal
+            raise
 
     def begin(self, step: int) -> None:
         """Note the loop's first step."""
         if self._builder is not None:
             self._submit(partial(self._begin, self._builder, step))
 
-    def add_report(self, place: StepPlace, report: StepReport) -> None:
-        """Send this rank's report of a step. Every rank must send one for each step that is due."""
-        self._submit(partial(self._write, place, report.leave_device(), self._logbook.take()))
+    def add_report(self, place: StepPlace, report: StepReport, conversation: Conversation) -> None:
+        """Send this rank's report of a step to meet the others' in this conversation."""
+        self._submit(partial(self._write, place, report.leave_device(), conversation, self._logbook.take()))
 
     def log(self, step: int, scalars: Mapping[str, Any]) -> None:
         """Keep scalars, and send them on when it is time."""
@@ -107,11 +112,13 @@ class RunFeed:
 
     def close(self, state: str, unfinished_step: int | None, attrs: Mapping[str, Any]) -> None:
         """Write all that is waiting, with these further attributes, and end the run in this state."""
+        self._ranks.leave(has_failed=state != "finished")
         if self._builder is not None:
             scalars = self._logbook.take()
             self._jobs.submit(partial(self._add_last, self._builder, scalars, unfinished_step, attrs))
             self._jobs.submit(partial(self._builder.writer.close, state))
         self._jobs.drain()
+        self._ranks.close()
         self._jobs.deliver()
 
     def _show_to_loggers(self, step: int, record: xr.Dataset) -> None:
@@ -128,11 +135,29 @@ class RunFeed:
         self._has_begun = True
         builder.begin(step)
 
-    def _write(self, place: StepPlace, arrival: Callable[[], StepReport], scalars: ScalarArrival) -> None:
-        reports = self._ranks.gather(arrival())
-        if self._builder is None:
+    def _meet(self, report: StepReport, conversation: Conversation) -> WholeStep | str | None:
+        """Return the whole step on the writing rank, or on any rank the reason why there is none."""
+        fault: Exception | str | None = OtherRankFailed(report.fault) if report.is_fault_of_another else report.fault
+        try:
+            if fault is None:
+                return self._meeting.hold(conversation, report)
+        except Exception as error:
+            fault = error
+        finally:
+            conversation.end(fault)
+        return conversation.describe(fault)
+
+    def _write(
+        self, place: StepPlace, arrival: Callable[[], StepReport], conversation: Conversation, scalars: ScalarArrival
+    ) -> None:
+        outcome = self._meet(arrival(), conversation)
+        if self._builder is None or outcome is None:
             return
-        record = self._builder.add(place, reports)
+        record = None
+        if isinstance(outcome, str):
+            self._builder.lose(place.step, outcome)
+        else:
+            record = self._builder.add(place, outcome)
         self._builder.writer.add_scalars(scalars())
         self._builder.writer.send()
         if record is not None and self._loggers:

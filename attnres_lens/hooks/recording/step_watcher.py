@@ -3,19 +3,22 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from attnres_lens.errors import InputError
-from attnres_lens.hooks.core import compiling, parameters, sharding
-from attnres_lens.hooks.core.inputs import device_of
-from attnres_lens.hooks.measure.gradients import WiredParameters
+from attnres_lens.hooks.core import compiling, sharding
+from attnres_lens.hooks.core.model_state import unobserved
+from attnres_lens.hooks.measure.gradients import LossScale
+from attnres_lens.hooks.measure.measurement import Measurement
 from attnres_lens.hooks.measure.probing import probe
 from attnres_lens.hooks.measure.results import MeasuredModel
 from attnres_lens.hooks.measure.solving import solved
 from attnres_lens.hooks.recording.gradient_watcher import GradientWatcher
+from attnres_lens.hooks.recording.late_gradients import LateGradients
 from attnres_lens.hooks.recording.lost_step import LostStep
+from attnres_lens.hooks.recording.parallel.conversations import Conversation
+from attnres_lens.hooks.recording.parallel.held_parameters import HeldParameters
 from attnres_lens.hooks.recording.pass_measurers import PassMeasurer, TrainingPass
 from attnres_lens.hooks.recording.pass_watcher import PassWatcher
 from attnres_lens.hooks.recording.step_masks import StepMasks
@@ -23,10 +26,17 @@ from attnres_lens.hooks.recording.step_report import BatchSize, StepReport, Trai
 from attnres_lens.hooks.recording.watched_model import WatchedModel
 
 
-def measure_probe(model: WatchedModel, writes: bool) -> MeasuredModel | None:
+def measure_probe(model: WatchedModel, conversation: Conversation) -> MeasuredModel | None:
     """Measure the probe, on the writing rank. The others take part only if the weights are spread over them."""
-    wiring = model.find_wiring(model.probe_batch.call)
-    if not writes and not sharding.is_sharded(model.module):
+    is_sharded, writes = sharding.is_sharded(model.module), model.layout.rank == 0
+    try:
+        wiring = model.find_wiring(model.probe_batch.call, conversation)
+    except Exception as fault:
+        conversation.end(fault)
+        raise
+    if is_sharded:  # the pass is full of collectives, so all ranks must be ready for it
+        conversation.broadcast("all are ready", conversation.reduce("ready", True, min))
+    elif not writes:
         return None
     measured = probe(model.module, [model.probe_batch], wiring, model.options)
     return measured if writes else None
@@ -38,18 +48,18 @@ class StepWatcher:
     Args:
         model: The watched model.
         masks: From `rec.step(mask=...)`.
-        scaler: The loop's `GradScaler`, if it has one.
-        writes: Whether this rank writes the run.
+        scale: The factor on the loss.
+        conversation: With the other ranks, during the step.
     """
 
-    def __init__(self, model: WatchedModel, masks: StepMasks | None, scaler: Any, writes: bool) -> None:
-        self._model, self._masks, self._writes = model, masks, writes
-        sharding.reshard(model.module)
-        self._weights_sample = parameters.sample_weights(model.module)
-        self._scale = None
-        if scaler is not None and scaler.is_enabled():
-            self._scale = scaler.scale(torch.ones((), device=device_of(model.module)))
-        self._gradients = GradientWatcher(model.module, self._scale)
+    def __init__(
+        self, model: WatchedModel, masks: StepMasks | None, scale: LossScale, conversation: Conversation
+    ) -> None:
+        self._model, self._masks, self._scale, self._conversation = model, masks, scale, conversation
+        self._weights_sample = model.sample_weights()
+        self._gradients = (
+            LateGradients(model.engine, scale) if model.engine.name else GradientWatcher(model.module, scale)
+        )
         self._passes: PassWatcher | None = None
         self._probed: MeasuredModel | None = None
         self._probe_fault: Exception | None = None
@@ -69,12 +79,13 @@ class StepWatcher:
     def _watch_training_batch(self, hooks: ExitStack) -> None:
         model = self._model
         self._replay_reason = model.replay_reason()
-        by_replay = self._replay_reason is not None
+        by_replay = self._replay_reason is not None and not model.obstacle_to_own_passes
+        self._replay_reason = self._replay_reason if by_replay else None
         if not by_replay:
             hooks.enter_context(compiling.eager())
             hooks.enter_context(compiling.exact_flex_attention(model.note_flex_attention))
         self._passes = PassWatcher(
-            model, self._masks, self._gradients, PassMeasurer(model, self._scale, by_replay, hooks)
+            model, self._masks, self._gradients, PassMeasurer(model, self._scale, by_replay, hooks, self._conversation)
         )
         hooks.enter_context(self._passes.watched(outside_compiled_code=by_replay))
 
@@ -82,11 +93,11 @@ class StepWatcher:
         model = self._model
         # The probe comes first: between micro-batches, FSDP2 may hold gradients that are not yet reduced.
         try:
-            self._probed = measure_probe(model, self._writes)
+            self._probed = measure_probe(model, self._conversation)
         except Exception as fault:
             self._probe_fault = fault
         if model.wiring is not None:
-            self._gradients.wired = WiredParameters(model.module, model.wiring)
+            self._gradients.wired = HeldParameters(model.module, model.wiring, model.engine, model.layout)
         if not compiling.compile_in_use():  # the hook that counts tokens must stay out of compiled code
             self._passes = PassWatcher(model, self._masks, self._gradients, None)
             hooks.enter_context(self._passes.watched())
@@ -94,22 +105,31 @@ class StepWatcher:
     def report(self, step: int) -> StepReport:
         """Return what was seen, still on the device, or raise why there is nothing."""
         if self._model.probe is None:
-            measured = self._measured_passes()
-            real = measured.measurement.tokens.real
-            report = StepReport(step, measured, size=BatchSize(real.sum(), len(real)))
+            report = StepReport(step, passes={0: self._measured_passes()})
         elif self._probe_fault is not None:
             raise self._probe_fault
         else:
-            report = StepReport(step, self._probed, size=self._counted_tokens())
-        training, gradients = None, self._gradients
-        if gradients.norms is not None and gradients.fault is None:
-            is_scaled = self._scale is not None
-            training = TrainingGradients(gradients.norms, is_scaled, gradients.were_zeroed, gradients.are_partial)
+            report = StepReport(step, probed=self._probed, is_beside_probe=True, size=self._counted_tokens())
+        wired = self._gradients.wired
         return replace(
-            report, training=training, weights_sample=self._weights_sample, replay_reason=self._replay_reason
+            report,
+            training=self._training_gradients(),
+            vectors=[] if wired is None else [wired.vectors],
+            loss_weight=self._model.loss_weight(),
+            weights_sample=self._weights_sample,
+            replay_reason=self._replay_reason,
         )
 
-    def _measured_passes(self) -> MeasuredModel:
+    def _training_gradients(self) -> TrainingGradients | None:
+        gradients = self._gradients
+        if gradients.reading is None or gradients.wired is None or gradients.fault is not None:
+            return None
+        with unobserved():
+            late = [gradients.wired.read(self._scale)] if self._model.layout.has_mesh else []
+        is_scaled = self._scale is not None
+        return TrainingGradients([gradients.reading], late, is_scaled, gradients.were_zeroed, gradients.are_partial)
+
+    def _measured_passes(self) -> Measurement:
         assert self._passes is not None
         counted, wired = self._passes.finish(), self._gradients.wired
         if self._gradients.fault is not None:
@@ -120,8 +140,8 @@ class StepWatcher:
             self._model.last_calls = [counted_pass.kept for counted_pass in counted.passes if counted_pass.kept]
         measurement = self._model.with_order_of_taps(counted.measurement, counted.passes[0].call)
         # The micro-batches' losses add up to the step's.
-        measurement = solved(replace(measurement, total_loss_weight=1), wired.vectors)
-        return MeasuredModel(measurement, self._gradients.norms or wired.norms({}), wired.queries())
+        measurement = replace(measurement, total_loss_weight=1)
+        return measurement if wired.for_solving is None else solved(measurement, wired.for_solving)
 
     def _why_nothing_was_seen(self) -> str:
         if self._replay_reason is not None and compiling.compile_in_use():

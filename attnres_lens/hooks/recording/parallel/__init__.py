@@ -1,0 +1,1 @@
+"""What the recorder needs when a model or its batch is spread over many processes."""
