@@ -1,5 +1,6 @@
 """PostNorm models and encoder-decoders, against plain hooks."""
 
+import copy
 import json
 import re
 
@@ -225,3 +226,28 @@ def test_carrying_never_waits_for_the_device():
     fit = solve([first, second], [first, second], [1, 2])
     fit = carry_sources(fit, {"a": first, "b": second}, [first, second], carries, {"gain": gain[0]})
     assert fit.coefficient.is_meta and fit.coefficient.shape == (5, 2, 2)
+
+
+@pytest.mark.parametrize("skipped", [(0,), (1,), (1, 2), (0, 2)])
+def test_sources_are_carried_past_the_layers_that_layerdrop_skips(skipped, tmp_path):
+    model = tiny("bart", SEQ2SEQ, **BART_SIZES, num_hidden_layers=4, dropout=0.0, encoder_layerdrop=0.5)()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += (0.2 if parameter.ndim == 1 else 0.05) * torch.randn_like(parameter)
+    shallow, kept = copy.deepcopy(model), [layer for layer in range(4) if layer not in skipped]
+    shallow.model.encoder.layers = torch.nn.ModuleList(shallow.model.encoder.layers[layer] for layer in kept)
+    expected = al.capture(shallow, TWO_STACKS, stack="encoder", grads=False)["mixing"]
+
+    def skips(seed):
+        torch.manual_seed(seed)
+        return tuple(layer for layer in range(4) if torch.rand([]) < 0.5)
+
+    seed = next(seed for seed in range(1000) if skips(seed) == skipped)
+    with al.Recorder(model.train(), tmp_path / "run.zarr", stack="encoder") as recorder, recorder.step(0):
+        torch.manual_seed(seed)
+        some_loss(model(**TWO_STACKS), None).backward()
+    names = [f"{kind}.{layer}" for layer in kept for kind in ("attn", "mlp")]
+    found = last_record(tmp_path / "run.zarr")["mixing"]
+    np.testing.assert_allclose(found.sel(reader=[*names, "final"], source=["embed", *names]), expected, rtol=1e-4)
+    assert found.sel(reader=f"mlp.{skipped[0]}").isnull().all()
+    assert found.sel(source=f"mlp.{skipped[0]}").isnull().all()

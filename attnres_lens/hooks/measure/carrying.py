@@ -12,8 +12,9 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
+from torch.nn import functional as F
 
 from attnres_lens.hooks.core.wiring import CENTRE, ONE_PLUS, STREAM, Carried
 from attnres_lens.hooks.measure.solver import MAX_RELATIVE_ERROR, TINY, Fit, least_squares, token_chunks
@@ -64,11 +65,25 @@ def carry_sources(
     for tokens in token_chunks(len(readers[0]), len(sources) * readers[0].shape[1], device):
         finite_sources = {name: _finite(source[tokens], device) for name, source in sources.items()}
         stream = _CarriedStream(finite_sources, vectors)
+        values, follows_gap = _across_skipped_layers([_finite(reader[tokens], device) for reader in readers])
         for index, terms in enumerate(carries):
             if terms:
-                stream.advance(_finite(readers[index][tokens], device), terms)
+                stream.advance(values[index], terms, follows_gap[index])
                 stream.write_row(fit, tokens, index)
     return fit
+
+
+def _across_skipped_layers(readers: list[Float[Tensor, "token d"]]) -> tuple[list[Tensor], list[Tensor]]:
+    """Return what each reader got or would have got, and at which tokens the reader before it was skipped.
+
+    A reader that did not run, as under LayerDrop, is all zeros. The stream has then passed its layer by, so the next
+    reader that ran got what this one would have, by way of this one's norm and not its own.
+    """
+    is_skipped = [(reader == 0).all(dim=-1) for reader in readers]
+    values = list(readers)
+    for index in reversed(range(len(readers) - 1)):
+        values[index] = torch.where(is_skipped[index][:, None], values[index + 1], readers[index])
+    return values, [torch.zeros_like(is_skipped[0]), *is_skipped[:-1]]
 
 
 def _finite(values: Tensor, device: torch.device) -> Tensor:
@@ -77,22 +92,25 @@ def _finite(values: Tensor, device: torch.device) -> Tensor:
 
 
 class _CarriedStream:
-    """The latest reader, split into what each source has become."""
+    """The latest reader, split into what each source has become. At first it is the embedding alone."""
 
     def __init__(self, sources: dict[str, Float[Tensor, "token d"]], vectors: NamedVectors) -> None:
         self._sources, self._vectors = sources, vectors
         self._places = {name: place for place, name in enumerate(sources)}
-        first = next(iter(sources.values()))
-        self._reader = torch.zeros_like(first)
-        self._parts: Float[Tensor, "token seen d"] = first.new_zeros(len(first), 0, first.shape[1])
-        self._relative_variance = first.new_zeros(len(first), 0)
+        embedding = next(iter(sources.values()))
+        self._reader = embedding
+        self._parts: Float[Tensor, "token seen d"] = embedding[:, None]
+        self._relative_variance = embedding.new_zeros(len(embedding), 1)
         """Of each part's length."""
         self._error = self._length = self._relative_variance
-        self._unexplained = first.new_zeros(len(first))
+        self._unexplained = embedding.new_zeros(len(embedding))
         """The most that any step so far has left over, since every later part is built on it."""
 
-    def advance(self, reader: Float[Tensor, "token d"], terms: Carried) -> None:
-        """Fit the next reader to its terms, and carry the parts on with the weights that this gives."""
+    def advance(self, reader: Float[Tensor, "token d"], terms: Carried, follows_gap: Bool[Tensor, " token"]) -> None:
+        """Fit the next reader to its terms, and carry the parts on with the weights that this gives.
+
+        At the tokens in `follows_gap` the stream is still what it was at the reader before, so the parts stay.
+        """
         known = {**self._vectors, **self._sources, STREAM: self._reader}
         columns = [apply_steps(known[name], steps, self._vectors).expand_as(reader) for name, *steps in terms]
         stacked = torch.stack(columns, dim=1)
@@ -121,6 +139,12 @@ class _CarriedStream:
             parts[:, places].addcmul_(moved, weight[..., None])
             length = moved.norm(dim=-1)
             variance[:, places] += torch.where(length > 0, weight_variance * length.square(), 0)
+
+        stays = follows_gap & (self._reader == reader).all(dim=-1)
+        n_new = n_parts - n_before
+        parts = torch.where(stays[:, None, None], F.pad(self._parts, (0, 0, 0, n_new)), parts)
+        variance = torch.where(stays[:, None], F.pad(self._error.square(), (0, n_new)), variance)
+        unexplained = torch.where(stays, self._unexplained, unexplained)
 
         self._reader, self._parts, self._unexplained = reader, parts, unexplained
         self._length, self._error = parts.norm(dim=-1), variance.sqrt()
