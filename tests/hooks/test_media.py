@@ -155,3 +155,35 @@ def test_last_position_logits_get_a_message_whose_call_works():
     shown = str(refusal.value).split("own loss: ")[1].split(". Or capture")[0]
     expected = next_token_loss(lambda ids: model(ids, ids)[0], ids).item()
     assert eval(shown)["loss"] == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_masked_language_model_keeps_its_loss_when_it_is_wrapped_or_subclassed():
+    import peft
+
+    class Mine(transformers.BertForMaskedLM):
+        pass
+
+    ids = tokens(3, 6)
+    with_lora = peft.get_peft_model(small_bert(), peft.LoraConfig(r=2, target_modules=["query"]))
+    for model in (with_lora.eval(), Mine(small_bert().config).eval()):
+        assert al.capture(model, ids)["loss"] == pytest.approx(model(input_ids=ids, labels=ids).loss.item(), rel=1e-6)
+
+
+SMALL = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+
+
+def test_shuffled_patches_are_given_no_place_on_a_grid():
+    model = transformers.ViTMAEModel(transformers.ViTMAEConfig(**SMALL, image_size=16, patch_size=4, mask_ratio=0.0))
+    record = al.capture(model, torch.randn(1, 3, 16, 16), per_token=True, grads=False)
+    assert record["n_tokens"] == 17 and "token_row" not in record.variables
+
+
+@pytest.mark.slow
+def test_the_frames_that_pad_a_shorter_waveform_do_not_count():
+    convolution = {"conv_dim": [16], "conv_stride": [20], "conv_kernel": [20], "num_conv_pos_embeddings": 8}
+    model = transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**SMALL, **convolution))
+    model.processor = transformers.Wav2Vec2FeatureExtractor()
+    record = al.capture(model, [chord(16000)[:400], chord(16000)[:200]])
+    assert record["n_tokens"] == 20 + 10 and record["unexplained"].max(skipna=False) < 1e-5

@@ -40,9 +40,15 @@ def targets_of(model: nn.Module, call: Call, labels: Tensor | None) -> Tensor | 
     labels = ids if labels is None else labels
     if ids is None or labels is None or labels.shape != ids.shape:
         return None
-    if type(model).__name__.endswith("ForMaskedLM"):
+    if _is_masked_language_model(model):
         return labels.long() if call.mask is None else labels.long().masked_fill(~call.mask, IGNORED)
     return _successors(labels, call.mask, call.restarts)
+
+
+def _is_masked_language_model(model: nn.Module) -> bool:
+    """Such a model may have been subclassed, or lie inside a wrapper such as PEFT's."""
+    classes = {type(module) for module in model.modules()}
+    return any(base.__name__.endswith("ForMaskedLM") for cls in classes for base in cls.__mro__)
 
 
 def is_encoder_decoder(model: nn.Module) -> bool:

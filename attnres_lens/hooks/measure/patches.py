@@ -26,7 +26,10 @@ class PatchGrid:
         cutter = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
         if images.ndim != 4 or cutter is None or cutter.stride != cutter.kernel_size:
             return None
-        in_config = getattr(getattr(model, "config", None), "num_register_tokens", 0)
+        config = getattr(model, "config", None)
+        if getattr(config, "model_type", None) == "vit_mae":
+            return None  # it shuffles its patches, even when it masks none
+        in_config = getattr(config, "num_register_tokens", 0)
         n_registers = getattr(model, "num_reg_tokens", in_config)
         return cls(images.shape[2] // cutter.stride[0], images.shape[3] // cutter.stride[1], n_registers)
 
