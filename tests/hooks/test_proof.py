@@ -7,6 +7,7 @@ from oracles import VARIANTS, assert_same_weights, hooks_on, ours, rms, tokens
 from torch import nn
 from torch.nn import functional as F
 from zoo.families import x_transformers
+from zoo.ports import make_port
 from zoo.random_schemes import RandomScheme
 
 import attnres_lens as al
@@ -186,8 +187,29 @@ def test_a_head_that_subtracts_part_of_a_block_leaves_the_other_readers_their_al
 
 def test_averaged_blocks_behind_a_function_have_no_alpha_and_fail_the_audit():
     model = RandomScheme("averaged blocks", "function without gain", depth=6, block_size=3)
-    assert al.capture(model, IDS)["alpha"].sel(reader="final").isnull().all()
+    with pytest.warns(al.LensWarning, match="final have no alpha"):
+        assert al.capture(model, IDS)["alpha"].sel(reader="final").isnull().all()
     assert [departure.name for departure in al.audit(model, IDS).departures] == ["softmax_unproved"]
+
+
+def test_the_advice_on_a_bias_behind_a_norm_gives_the_true_alpha():
+    model = make_port(fault="twice", norm="fused")  # a second copy of the embedding is a bias of log 2
+    with pytest.warns(al.LensWarning, match="delete softmax=False"):
+        code = str(al.find_wiring(model, IDS))
+    record = al.capture(model, IDS, wiring=eval(code.replace(", softmax=False", "")))
+    model(IDS)
+    first, second, *others = model.alphas[-1].mean((0, 1))
+    np.testing.assert_allclose(record["alpha"].sel(reader="final"), [first + second, *others], atol=1e-4)
+
+
+def test_every_capture_and_the_audit_say_that_the_head_has_no_reader():
+    model = Toy(lambda model, stream: model.finish(model.run(stream).mean(dim=1)))
+    for _ in range(2):
+        with pytest.warns(al.LensWarning, match="input of the head has no reader"):
+            al.capture(model, IDS, grads=False)
+    with pytest.warns(al.LensWarning, match="input of the head has no reader"):
+        (note,) = al.audit(model, IDS).notes
+    assert "no reader for the head" in note
 
 
 def test_a_reader_with_a_gate_per_channel_stays_that_reader():

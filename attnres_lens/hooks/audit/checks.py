@@ -67,6 +67,11 @@ def audit(
     unmeasured = [name for name in found.names if name not in found.rows]
     if unmeasured:
         notes.append(f"Readers {listed(unmeasured)} could not be measured, so nothing is said of them.")
+    structure = found.mixes.structure
+    unseen = [name for name, part in zip(found.sources[1:], structure.sublayers, strict=True) if not part.readers]
+    unseen += [] if structure.final else ["the head"]
+    if unseen:
+        notes.append(f"The wiring has no reader for {listed(unseen)}, so what is read there is unchecked.")
     is_attnres = scheme in ("full", "block")
     if is_attnres and found.wiring.softmax and not any(reader.query for reader in found.wiring.readers):
         notes += ["No parameters were found with logits = query · RMSNorm(block), so queries and keys are unchecked."]

@@ -21,7 +21,7 @@ from attnres_lens.hooks.discovery.softmax_detection import SoftmaxTest
 from attnres_lens.hooks.discovery.stream_trace import StreamTrace, node_of
 from attnres_lens.hooks.discovery.structure import Structure
 from attnres_lens.hooks.discovery.trace import Overrides, TracedTensor
-from attnres_lens.schema import FINAL
+from attnres_lens.schema import FINAL, listed
 
 
 def declared(model: nn.Module, wiring: Wiring | None) -> Wiring | None:
@@ -48,7 +48,9 @@ def resolve(model: nn.Module, call: Call, wiring: Wiring | None, stack: str | No
     """
     if wiring is not None and wiring.complete and stack in (None, wiring.stack):
         return wiring
-    return measure(model, call, wiring, stack=stack)[0]
+    table, _ = measure(model, call, wiring, stack=stack)
+    _warn_of_unproved_alpha(table)
+    return table
 
 
 def measure(
@@ -80,6 +82,20 @@ def measure(
         if not wiring.complete:
             _warn_of_running_sums(table, mixes)
     return (table if table.softmax is False else _with_softmax(table, mixes)), mixes
+
+
+def _warn_of_unproved_alpha(table: Wiring) -> None:
+    """A reader that has a query and yet no alpha would otherwise be NaN for no reason that the user could see."""
+    unproved = [reader.name for reader in table.readers if reader.normed and reader.query and not reader.softmax]
+    if unproved:
+        warnings.warn(
+            f"Readers {listed(unproved)} have no alpha. Some blocks weigh more than their queries say, and a norm "
+            "hides whether that is a bias inside the softmax or a factor outside it, as when blocks are averaged. If "
+            "it is a bias, print al.find_wiring(model, inputs), delete softmax=False from their rows, and pass it as "
+            "wiring=.",
+            LensWarning,
+            stacklevel=2,
+        )
 
 
 def _warn_of_running_sums(table: Wiring, mixes: Mixes) -> None:

@@ -2,14 +2,17 @@
 
 import enum
 import inspect
+import warnings
 import weakref
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from attnres_lens.errors import LensWarning
 from attnres_lens.hooks.core import sharding
 from attnres_lens.hooks.core.taps import Hook
 from attnres_lens.hooks.core.wiring import Wiring
@@ -22,8 +25,18 @@ MAX_DEPTH = 4
 _PLAIN_TYPES = (bool, int, float, str, slice, range, enum.Enum, torch.dtype)
 _ATTRIBUTES_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
+
+@dataclass(frozen=True)
+class _SearchResult:
+    """A wiring, and the warnings that came with it, such as that it leaves a reader out."""
+
+    wiring: Wiring
+    messages: tuple[str, ...]
+
+
 #: For each model: its description, and the wirings that were found while that description held.
-_remembered: weakref.WeakKeyDictionary[nn.Module, tuple[list, dict[Hashable, Wiring]]] = weakref.WeakKeyDictionary()
+_remembered: weakref.WeakKeyDictionary[nn.Module, tuple[list, dict[Hashable, _SearchResult]]]
+_remembered = weakref.WeakKeyDictionary()
 
 
 def remembered_wiring(model: nn.Module, key: Hashable, find: Callable[[], Wiring]) -> Wiring:
@@ -31,7 +44,7 @@ def remembered_wiring(model: nn.Module, key: Hashable, find: Callable[[], Wiring
 
     It is called again once the model's modules, hooks, methods, plain attributes, or the shapes or dtypes of its
     parameters have changed. New values of the weights do not count. Nothing is stored on the model itself, and the
-    model is not kept alive.
+    model is not kept alive. What the search warned of is said again each time, since it holds for every record.
 
     Args:
         model: The model, without wrappers.
@@ -43,10 +56,23 @@ def remembered_wiring(model: nn.Module, key: Hashable, find: Callable[[], Wiring
     description = _describe_model(model)
     if model not in _remembered or _remembered[model][0] != description:
         _remembered[model] = (description, {})
-    _, wirings = _remembered[model]
-    if key not in wirings:
-        wirings[key] = find()
-    return wirings[key]
+    _, results = _remembered[model]
+    if key not in results:
+        results[key] = _search(find)
+    for message in results[key].messages:
+        warnings.warn(message, LensWarning, stacklevel=2)
+    return results[key].wiring
+
+
+def _search(find: Callable[[], Wiring]) -> _SearchResult:
+    """Hold our own warnings back, and let the model's through."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", LensWarning)
+        wiring = find()
+    for warning in caught:
+        if warning.category is not LensWarning:
+            warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
+    return _SearchResult(wiring, tuple(str(warning.message) for warning in caught if warning.category is LensWarning))
 
 
 def _describe_model(model: nn.Module) -> list:
