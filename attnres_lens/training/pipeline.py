@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -71,8 +72,9 @@ class Pipeline:
         self.stages = [NamedStage(model, stages[index]).to(self._device) for index in own_indices]
         #: The whole model's readers and sources.
         self.wiring = model.lens_wiring()
+        ranks: Any = dist.GroupMember.WORLD if group is None else group
         #: The ranks of the pipeline, as a mesh with the one dimension "pp".
-        self.mesh = DeviceMesh.from_group(group or dist.GroupMember.WORLD, self._device.type, mesh_dim_names=("pp",))
+        self.mesh = DeviceMesh.from_group(ranks, self._device.type, mesh_dim_names=("pp",))
         self._has_first_stage = rank == 0
         self._own = {name: parameter for name, parameter in model.named_parameters() if self._owners[name] == rank}
         scheduled = [

@@ -145,7 +145,8 @@ class Collector:
             call = Call.of(*self._stack_call)
             if call.mask is not None and call.mask.shape != shape and call.ids is None:
                 call = replace(call, mask=None)  # Whisper's encoder is given a mask of other frames, and ignores it
-            if call.mask is None and self.wiring.stack == "decoder" and getattr(labels, "shape", None) == shape:
+            needs_labels = call.mask is None and self.wiring.stack == "decoder"
+            if needs_labels and isinstance(labels, Tensor) and labels.shape == shape:
                 call = replace(call, mask=labels != IGNORED)
         return call if self._given_mask is None else replace(call, mask=self._given_mask)
 

@@ -46,8 +46,8 @@ class ForwardPass:
         self.head: HeadValues | None = None
         self.block_sum: Float[Tensor, "token d"] | None = None
         """The latest block's sum so far. A stage of a pipeline may be given one to go on with, before it starts."""
-        self.follows_a_stage = False
-        """Whether earlier stages of a pipeline have made the first sources."""
+        self.width_of_earlier_stage: int | None = None
+        """Set if earlier stages of a pipeline have made the first sources. The first tensor may then be an alpha."""
         self.has_split_backward = False
         """Whether a gradient may come a second time, for the weights' sake alone, as in a zero-bubble schedule."""
         self.has_unsummed_gradients = False
@@ -69,7 +69,7 @@ class ForwardPass:
     def start(self, grid: Grid, first: Tensor) -> None:
         """Make room for these tokens, now that the first tensor of the stream shows their width and device."""
         self.has_started = True
-        self.device, self.width = first.device, first.shape[-1]
+        self.device, self.width = first.device, self.width_of_earlier_stage or first.shape[-1]
         self.grid = grid
         if self.block_sum is not None and self._blocks:
             self._block_sums.add(self._blocks[0], self.block_sum)
@@ -111,7 +111,7 @@ class ForwardPass:
             # The hook on the embedding was in a layer that has been skipped, so this input is the embedding.
             self.see_source(0, reader, tensor)
         tokens = self._tokens(reader, tensor)
-        if not self._sources and not self.follows_a_stage:
+        if not self._sources and self.width_of_earlier_stage is None:
             raise WiringError(
                 f"Reader {reader.name} runs before any source. The first row of writes must be the embedding."
             )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import TypeVar
 
 import torch
@@ -112,12 +112,24 @@ def _tokens_for_medians(parts: list[TokenValues]) -> TokenValues:
 
 
 def _smallest_keys(parts: list[Keyed], count: int) -> Keyed:
-    chosen = smallest(torch.cat([part.key for part in parts]), count)
+    keys = torch.cat([part.key for part in parts])
+    chosen = smallest(keys, count)
+    if len(keys) <= count:  # all stay, so each goes straight to its place and nothing is copied twice
+        places = chosen.argsort().split([len(part.key) for part in parts])
+        return map_tensors(partial(_put_in_places, places), *parts)
 
     def choose(*rows: Tensor) -> Tensor:
         return torch.cat(rows)[chosen]
 
     return map_tensors(choose, *parts)
+
+
+def _put_in_places(places: Sequence[Tensor], *parts: Tensor) -> Tensor:
+    dtype = reduce(torch.promote_types, [part.dtype for part in parts])
+    joined = parts[0].new_empty(sum(map(len, parts)), *parts[0].shape[1:], dtype=dtype)
+    for own_places, part in zip(places, parts, strict=True):
+        joined.index_copy_(0, own_places.to(part.device), part.to(dtype))
+    return joined
 
 
 def _with_common_weights(samples: list[Sample]) -> list[Sample]:

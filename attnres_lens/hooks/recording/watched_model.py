@@ -28,7 +28,7 @@ from attnres_lens.hooks.recording.parallel.conversations import Conversation
 from attnres_lens.hooks.recording.parallel.finding_engines import bare_model, find_engine
 from attnres_lens.hooks.recording.parallel.layout import Layout
 from attnres_lens.hooks.recording.parallel.stages import Holdings, Stage, plan_stages
-from attnres_lens.hooks.recording.parallel.whole_model import is_spread, shown_whole, small_weights
+from attnres_lens.hooks.recording.parallel.whole_model import is_spread, shown_whole, small_weights, with_whole_shapes
 from attnres_lens.hooks.recording.ranks import Ranks
 
 ASKED_FOR = "replay=True"
@@ -55,6 +55,7 @@ class WatchedModel:
         self.module, self.options, self.probe = self.modules[0], options, probe
         self.layout = Layout.of(mesh, ranks.rank, ranks.count)
         self.wiring: Wiring | None = None
+        self.declared_wiring: Wiring | None = None
         self.plan: list[Stage] = []
         """All stages of this rank's pipeline, if there is one."""
         self.last_calls: list[KeptCall] | None = None
@@ -76,10 +77,9 @@ class WatchedModel:
             own_line = [stage for rank in self.layout.line("pp") for stage in holdings[rank]]
             ranks.each(lambda: self.plan.extend(plan_stages(own_line, whole)))
             return
-        with self._with_whole_shapes():
-            architecture = parameters.architecture(self.module)
-        refusals.require_same_model(ranks.each(lambda: architecture), self.layout)
-        self.declared_wiring = declared(self.module, wiring)
+        with with_whole_shapes(self.module, self.engine):
+            refusals.require_same_model(ranks.each(lambda: parameters.architecture(self.module)), self.layout)
+            self.declared_wiring = declared(self.module, wiring)
 
     def look_for_engine(self) -> None:
         """Find what trains the model, and refuse what cannot be recorded. A loop may wrap its model late."""
@@ -103,16 +103,13 @@ class WatchedModel:
         data = {"kind": "training batches"}
         if self.probe is not None:
             data = provenance.describe_data(prepare(self.module, self.probe, self.options.tokenizer).call, self.probe)
-        with self._with_whole_shapes():
+        with with_whole_shapes(self.module, self.engine):
             attrs = provenance.describe(self.module, self.options, data)
         if self.plan:
             digests = "".join(stage.holdings.architecture for stage in self.plan)
             attrs["model"]["architecture"] = hashlib.blake2b(digests.encode(), digest_size=8).hexdigest()
             attrs["model"]["n_parameters"] = sum(stage.holdings.n_parameters for stage in self.plan)
         return attrs
-
-    def _with_whole_shapes(self) -> AbstractContextManager[Any]:
-        return shown_whole(self.module, self.engine) if self.engine.hides_parameters else nullcontext()
 
     def sample_weights(self) -> Tensor:
         """Return one value of each parameter that this rank has."""

@@ -8,7 +8,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple, TypeVar
 
 from attnres_lens.hooks.recording.lost_step import OtherRankFailed, describe_fault
@@ -183,8 +183,11 @@ class Conversation:
 
     def reduce(self, topic: str, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
         """Combine all ranks' values in their order. Only rank 0 gets the whole, and no rank hears from many."""
-        for child in self._children:
-            value = combine(value, self.receive(child, topic))
+        return self.reduce_at_once(topic, value, partial(reduce, combine))
+
+    def reduce_at_once(self, topic: str, value: Value, combine: Callable[[list[Value]], Value]) -> Value:
+        """Do the same with one call of `combine` on each rank, so that large values are copied only once there."""
+        value = combine([value, *(self.receive(child, topic) for child in self._children)])
         if self.rank:
             self.send(parent_of(self.rank), topic, value)
         return value

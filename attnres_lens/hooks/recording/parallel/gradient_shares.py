@@ -80,10 +80,10 @@ class GradientShares:
         for holder, square in self.squares.items():
             by_name[holder.name].append(self._with_summands_added(holder, square))
         squares = {name: _whole_square(copies) for name, copies in by_name.items()}
-        by_group = defaultdict(list)
-        for name, square in squares.items():
+        by_group: dict[int, list[float | None]] = defaultdict(list)
+        for name, whole_square in squares.items():
             for group in by_name[name][0].groups:
-                by_group[group].append(square)
+                by_group[group].append(whole_square)
         unfit = [name for name, square in squares.items() if square is None]
 
         gradients = first_copies(self.values)
@@ -130,7 +130,7 @@ def _whole_square(copies: list[_Square]) -> float | None:
 
     Plain tensors with different weights are shards that were made by hand, so their squares are added up.
     """
-    shards = defaultdict(list)
+    shards: dict[float, list[float]] = defaultdict(list)
     for copy in copies:
         if not is_whole(copy.coverage):
             return None

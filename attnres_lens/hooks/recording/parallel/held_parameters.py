@@ -3,9 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -20,7 +19,7 @@ from attnres_lens.hooks.measure.gradients import LossScale, sum_of_squares, unsc
 from attnres_lens.hooks.recording.parallel.engine import Engine
 from attnres_lens.hooks.recording.parallel.layout import Layout
 from attnres_lens.hooks.recording.parallel.pieces import UNSPLIT, KeptValues, Piece
-from attnres_lens.hooks.recording.parallel.whole_model import shown_whole
+from attnres_lens.hooks.recording.parallel.whole_model import with_whole_shapes
 
 #: The group of the output layer's parameters. The others are numbered as their sources are.
 HEAD = -1
@@ -94,7 +93,7 @@ class HeldParameters:
         self._engine, self._layout = engine, layout
         query_names = [name for reader in wiring.readers for name in reader.query]
         self._for_solving = needed_vectors(wiring)
-        with shown_whole(model, engine) if engine.hides_parameters else nullcontext({}) as keys:
+        with with_whole_shapes(model, engine) as keys:
             by_source = parameters.by_source(model, wiring)
             head = parameters.of_head(model, by_source[0 if first_source else 1 :]) if has_head else []
             vectors = {name: NamedVector.find(model, name) for name in [*query_names, *self._for_solving]}
@@ -103,7 +102,7 @@ class HeldParameters:
         def key_of(parameter: Tensor) -> Hashable:
             return keys.get(parameter, parameter)
 
-        self.everything = list(map(key_of, names))
+        self.everything: list[Any] = list(map(key_of, names))
         """The engine's keys. Under plain torch they are the parameters."""
         self.embedding = by_source[0] if by_source and not first_source else []
         self._trainable = [key_of(parameter) for parameter in names if parameter.requires_grad]

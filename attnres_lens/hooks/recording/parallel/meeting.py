@@ -96,7 +96,8 @@ class Meeting:
             report = replace(report, passes={})
         summary = conversation.reduce("summary", self._summary_of(report), self._joined)
         verdict = conversation.broadcast("verdict", None if self.layout.rank else self._verdict_on(summary, report))
-        measurement = conversation.reduce("tokens", self._own_tokens(conversation, report, verdict), self._merged)
+        own = self._own_tokens(conversation, report, verdict)
+        measurement = conversation.reduce_at_once("tokens", own, self._merged)
         if self.layout.rank:
             return None
         if measurement is not None:
@@ -215,8 +216,8 @@ class Meeting:
         assert self.wiring is not None
         return join_stages(stages, self.wiring)
 
-    def _merged(self, one: Measurement | None, other: Measurement | None) -> Measurement | None:
-        parts = [part for part in (one, other) if part is not None]
+    def _merged(self, of_ranks: list[Measurement | None]) -> Measurement | None:
+        parts = [part for part in of_ranks if part is not None]
         return merge(parts, self.sample_size) if parts else None
 
 

@@ -144,7 +144,7 @@ class StageWatcher:
         note: HandOver | None = self._conversation.receive(sender, ("hand-over", self.number, self._n_calls))
         if note is not None:
             forward_pass = self._collector.begin(call, lay_out=note.lay_out)
-            forward_pass.follows_a_stage = True
+            forward_pass.width_of_earlier_stage = note.width
             forward_pass.block_sum = note.find_block_sum([call.args, call.kwargs])
 
     def _after(self, _module: nn.Module, _args: tuple, output: Any) -> None:

@@ -7,7 +7,7 @@ rank alone, and a rank that fails in it leaves no other waiting in a collective.
 import math
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -61,6 +61,11 @@ def shown_whole(
             if values is not None and name in values:
                 parameter.data = values[name].to(parameter.device, parameter.dtype)
         yield {parameter: key for key, parameter in shown.items()}
+
+
+def with_whole_shapes(model: nn.Module, engine: Engine) -> AbstractContextManager[dict[Tensor, Hashable]]:
+    """Do as `shown_whole` where the engine hides the parameters. Elsewhere they are their own keys."""
+    return shown_whole(model, engine) if engine.hides_parameters else nullcontext({})
 
 
 def small_weights(model: nn.Module, engine: Engine, conversation: Conversation) -> dict[str, Tensor]:
