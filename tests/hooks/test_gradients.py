@@ -198,6 +198,41 @@ def test_what_a_model_stores_on_itself_is_as_it_was():
     assert (model.calls, list(model.lengths)) == (1, [8]) and model.last["logits"] is logits
 
 
+@pytest.mark.parametrize("options", [{}, {"probe": PROBE}, {"replay": True}], ids=["live", "probe", "replay"])
+def test_the_users_own_hooks_keep_only_what_the_training_showed_them(record, options):
+    activations = []
+
+    def make():
+        model = gpt2()
+        model.transformer.h[0].mlp.register_forward_hook(lambda *call: activations.append(call[2]))
+        activations.clear()
+        return model
+
+    def body(model):
+        (next_token_loss(model, BATCH) + 1e-3 * sum(kept.square().mean() for kept in activations)).backward()
+
+    record(make, body, **options)
+    assert [kept.shape for kept in activations] == [(4, 8, 48)]
+
+
+def test_a_probe_takes_the_loops_autocast_if_a_layer_needs_it(path):
+    def needs_half(_module, _args, output):
+        if output.dtype != torch.bfloat16:
+            raise RuntimeError("FlashAttention only support fp16 and bf16 data type")
+
+    model = llama()
+    wiring = al.find_wiring(model, PROBE)
+    model.model.layers[0].self_attn.q_proj.register_forward_hook(needs_half)
+    with al.Recorder(model, path, every=1, probe=PROBE, wiring=wiring) as rec:
+        for step in range(2):
+            with rec.step(step), torch.autocast("cpu", torch.bfloat16):
+                backward(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = al.capture(model, PROBE, wiring=wiring)
+    for step in range(2):
+        assert_same_record(al.open_run(path)["depth"].to_dataset().sel(step=step), expected)
+
+
 def test_a_long_probe_leaves_a_cache_as_it_was():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     model, twin = (llama(rope_parameters=rope, max_position_embeddings=8) for _ in range(2))

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+import transformers
 from oracles import assert_same_record, assert_same_weights, gpt2, grad_norm, last_record, next_token_loss, tokens
 from torch import nn
 from torch.nn.attention import flex_attention as flex
@@ -131,3 +132,32 @@ def test_flex_attention_stays_compiled_and_its_learned_slopes_get_their_gradient
     assert captured["param_grad_norm"][2] == pytest.approx(grad_norm(nn.ParameterList(own)), rel=1e-5)
     for step in range(2):
         assert_same_record(al.open_run(path)["depth"].to_dataset().sel(step=step), captured)
+
+
+def test_what_the_loop_sets_on_a_compiled_model_stays(path):
+    model = gpt2().eval()
+    model.compile(backend="eager")
+    with al.Recorder(model, path, replay=True) as rec, rec.step(0):
+        model.train()
+        model.temperature = 0.5
+        next_token_loss(model, BATCH).backward()
+    assert model.training and model.temperature == 0.5
+
+
+def test_a_loss_that_the_model_does_not_return_leaves_the_outputs_gradients_unknown(record):
+    def body(model):
+        kept = []
+        with model.transformer.h[1].register_forward_hook(lambda *call: kept.append(call[2])):
+            (next_token_loss(model, BATCH) + 1e3 * kept[0][0].square().mean()).backward()
+
+    with pytest.warns(al.LensWarning, match="replay's gradients differ"):
+        replayed, _ = record(gpt2, body, replay=True)
+    assert replayed["output_grad_rms"].isnull().all()
+    assert_same_record(replayed, record(gpt2, body)[0], ["mixing", "output_rms", "param_grad_norm"])
+
+
+def test_a_pass_with_a_cache_is_not_replayed(path):
+    model, cache = gpt2(), transformers.DynamicCache()
+    with pytest.raises(al.InputError, match="cache"), al.Recorder(model, path, replay=True) as rec, rec.step(0):
+        next_token_loss(model, BATCH, past_key_values=cache, use_cache=True).backward()
+    assert cache.get_seq_length() == 8

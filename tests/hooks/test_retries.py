@@ -94,14 +94,44 @@ def test_a_step_that_is_tried_again_is_recorded_from_its_second_try(path, bad_st
 
 
 @pytest.mark.parametrize("bad_step", [0, 2])
-def test_a_step_may_start_over_after_its_record_when_the_optimizer_fails(path, bad_step):
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_a_step_that_starts_over_when_the_optimizer_fails_is_recorded_anew(path, bad_step, set_to_none):
     model = ours()
     with al.Recorder(model, path, every=2) as rec:
-        for step in sorted([0, 1, 2, 3, 4, bad_step]):
-            with rec.step(step):
-                in_halves(model)
-            model.zero_grad()
-    assert al.open_run(path)["depth"]["tokens_seen"].values.tolist() == [0, 64, 128]
+        for step in range(5):
+            for ids in [tokens(8, 8), BATCH] if step == bad_step else [BATCH]:
+                with rec.step(step):
+                    model.zero_grad(set_to_none)
+                    next_token_loss(model, ids).backward()
+    depth = al.open_run(path)["depth"].to_dataset()
+    assert depth["tokens_seen"].values.tolist() == [0, 64, 128]
+    assert_same_record(depth.sel(step=bad_step), al.capture(ours(), BATCH))
+
+
+def test_entering_the_step_for_each_micro_batch_is_an_error(path):
+    model = ours()
+    with pytest.raises(al.InputError, match="once per optimizer step"), al.Recorder(model, path) as rec:
+        for half in BATCH.split(2):
+            with rec.step(0):
+                next_token_loss(model, half).backward()
+
+
+def test_the_record_is_missing_if_only_some_gradients_are_thrown_away(path):
+    model = ours()
+    with pytest.warns(al.LensWarning, match="Only some gradients"), al.Recorder(model, path) as rec, rec.step(0):
+        in_halves(model)
+        model.layers.zero_grad()
+        in_halves(model)
+    assert al.open_run(path).attrs["missing_steps"] == [0]
+
+
+@pytest.mark.parametrize("replay", [False, True], ids=["live", "replay"])
+def test_a_pass_that_is_only_differentiated_does_not_count(record, replay):
+    def body(model):
+        torch.autograd.grad(next_token_loss(model, tokens()), [model.embed.weight])
+        next_token_loss(model, BATCH).backward(inputs=list(model.parameters()))
+
+    assert_same_record(record(ours, body, replay=replay)[0], al.capture(ours(), BATCH))
 
 
 @pytest.mark.parametrize("skipped", [1, 3])

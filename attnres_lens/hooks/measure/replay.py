@@ -1,12 +1,14 @@
 """Replay: running a training pass again, in a pass of ours, so that the training itself needs no hook inside it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from attnres_lens.errors import InputError
 from attnres_lens.hooks.core.calls import Call, tensors
 from attnres_lens.hooks.core.model_state import RandomState, accelerators_of
 from attnres_lens.hooks.core.tensors import all_tensors, gradient_carrier
@@ -21,11 +23,16 @@ def outputs_of(output: Any) -> list[Tensor]:
     return [tensor for _, tensor in tensors(output)] or list(all_tensors(output))
 
 
+def _is_cache(value: Any) -> bool:
+    return hasattr(value, "get_seq_length")
+
+
 class KeptCall:
     """A copy of a model's call, with the autocast that it ran under."""
 
     def __init__(self, call: Call) -> None:
-        self.call = call.map(lambda tensor: tensor.detach().clone())
+        kwargs = {name: value for name, value in call.kwargs.items() if not _is_cache(value)}
+        self.call = replace(call, kwargs=kwargs).map(lambda tensor: tensor.detach().clone())
         self._device_type = call.main.device.type
         is_on = torch.amp.is_autocast_available(self._device_type) and torch.is_autocast_enabled(self._device_type)
         self._autocast_dtype = torch.get_autocast_dtype(self._device_type) if is_on else None
@@ -42,9 +49,18 @@ class Replay:
     """All that is needed to run one training pass again: its call, its random draws and its outputs' gradients.
 
     The loss need not be known, since the gradients that it sent into the model's outputs are sent in again.
+
+    Args:
+        model: The model, without wrappers.
+        call: Its call, before it has run.
+        witnesses: Parameters whose gradients in the replay are to be kept, as `witness_gradients`.
     """
 
-    def __init__(self, model: nn.Module, call: Call) -> None:
+    def __init__(self, model: nn.Module, call: Call, witnesses: Sequence[Tensor] = ()) -> None:
+        if any(map(_is_cache, (*call.args, *call.kwargs.values()))):
+            raise InputError("A pass that writes to a cache cannot be replayed. Pass replay=False, or probe=.")
+        self.witness_gradients: dict[Tensor, Tensor] = {}
+        self._witnesses = witnesses
         self.kept = KeptCall(call)
         self._model = model
         self._modes = {module: module.training for module in model.modules()}
@@ -113,4 +129,6 @@ class Replay:
             for (carrier, place), grad in zip(seeds.items(), grads, strict=True):
                 if place in self._feed_other_outputs:
                     hooks.enter_context(carrier.register_hook(lambda _, whole=grad: whole))
-            torch.autograd.grad(list(seeds), [earliest_source], grads, allow_unused=True)
+            found = torch.autograd.grad(list(seeds), [*self._witnesses, earliest_source], grads, allow_unused=True)
+        pairs = zip(self._witnesses, found, strict=False)
+        self.witness_gradients = {witness: grad for witness, grad in pairs if grad is not None and not grad.is_sparse}

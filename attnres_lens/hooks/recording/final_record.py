@@ -8,6 +8,7 @@ from typing import Any
 from attnres_lens.errors import InputError
 from attnres_lens.hooks.core import sharding
 from attnres_lens.hooks.core.losses import IGNORED, Batch
+from attnres_lens.hooks.core.saved_state import hook_state_kept
 from attnres_lens.hooks.measure.probing import probe
 from attnres_lens.hooks.measure.replay import KeptCall
 from attnres_lens.hooks.measure.results import MeasuredModel
@@ -55,7 +56,7 @@ class RecorderWithFinalRecord(Recorder):
         batches = [_as_batch(kept) for kept in calls]
         measure = partial(probe, model.module, batches, model.wiring, logits=False)
         measured = None
-        with calls[0].autocast():
+        with calls[0].autocast(), hook_state_kept(model.module):
             if all(batch.call.kwargs.get("labels") is not None for batch in batches):
                 with suppress(InputError):  # it took the labels, and gave no loss
                     measured = measure(replace(model.options, loss=None))

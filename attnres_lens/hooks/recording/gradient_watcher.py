@@ -56,6 +56,8 @@ class GradientWatcher:
         """Whether the loop set gradients to zero between two backward passes. Only the device knows."""
         self.are_partial = torch.tensor(False)
         """Whether a gradient was used up in one backward pass and grew again in another, so that no sum ever was."""
+        self.n_landings = 0
+        """How often a gradient has been added into a `.grad`."""
         self._model, self._scale = model, scale
         self._has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         self._landed: dict[Tensor, tuple[HeldGradient, _Seen]] = {}
@@ -88,6 +90,8 @@ class GradientWatcher:
             return True
         if has_failed:
             self._lose_failed_backward()
+        if any(parameter.grad is None for parameter in self._left):
+            self.fault = LostStep("Only some gradients were thrown away, so what was trained on cannot be known.")
         for parameter, seen in self._left.items():
             if parameter.grad is not None and not seen.is_still(parameter.grad):
                 self._note_if_zeroed(parameter, parameter.grad)
@@ -112,6 +116,7 @@ class GradientWatcher:
             self.fault = self.fault or fault
 
     def _see_landing(self, parameter: Tensor) -> None:
+        self.n_landings += 1
         if not self._is_in_backward:
             self._is_in_backward = True
             after_this_backward(self._end_backward)

@@ -27,6 +27,8 @@ class LateGradients:
         self.were_zeroed = self.are_partial = torch.tensor(False)
         self._engine, self._scale = engine, scale
         self._has_updated = False
+        self.n_landings = 0
+        """Stays 0, since the engine keeps the gradients."""
 
     @contextmanager
     def watched(self) -> Iterator[None]:

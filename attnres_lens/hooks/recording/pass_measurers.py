@@ -8,6 +8,7 @@ from torch import Tensor
 from attnres_lens.errors import WiringError
 from attnres_lens.hooks.core import compiling, sharding
 from attnres_lens.hooks.core.calls import Call
+from attnres_lens.hooks.core.saved_state import hook_state_kept
 from attnres_lens.hooks.measure.collecting import Collector
 from attnres_lens.hooks.measure.forward_pass import ForwardPass
 from attnres_lens.hooks.measure.gradients import LossScale
@@ -17,6 +18,7 @@ from attnres_lens.hooks.recording.lost_step import LostStep
 from attnres_lens.hooks.recording.parallel.conversations import Conversation
 from attnres_lens.hooks.recording.parallel.held_parameters import HeldParameters
 from attnres_lens.hooks.recording.parallel.shared_tokens import SharedTokens
+from attnres_lens.hooks.recording.replay_check import ReplayCheck
 from attnres_lens.hooks.recording.watched_model import WatchedModel
 
 
@@ -31,6 +33,8 @@ class TrainingPass:
     """The loop had put the model in eval mode for it."""
     is_reached: bool = False
     """A backward pass has come to its output."""
+    is_only_differentiated: bool = False
+    """Its gradient was taken by `autograd.grad`, as for an adversarial input, and trains nothing."""
     fault: Exception | None = None
     kept: KeptCall | None = None
     collected: ForwardPass | None = None
@@ -39,7 +43,8 @@ class TrainingPass:
     @property
     def is_trained_on(self) -> bool:
         """Whether any gradient has come into it, through its output or from a tensor inside."""
-        return self.is_reached or (self.collected is not None and self.collected.has_gradients)
+        has_gradients = self.collected is not None and self.collected.has_gradients
+        return self.is_reached or (has_gradients and not self.is_only_differentiated)
 
 
 class PassMeasurer:
@@ -57,6 +62,7 @@ class PassMeasurer:
         self, model: WatchedModel, scale: LossScale, by_replay: bool, hooks: ExitStack, conversation: Conversation
     ) -> None:
         self.wired: HeldParameters | None = None
+        self.check = ReplayCheck(model.module, hooks) if by_replay and model.options.grads else None
         self.conversation = conversation
         self._tokens = SharedTokens(model.layout, conversation, model.options.seed)
         self._model, self._scale, self._by_replay, self._hooks = model, scale, by_replay, hooks
@@ -81,7 +87,9 @@ class PassMeasurer:
         if self._model.last_calls is not None and not self._model.obstacle_to_own_passes:
             training_pass.kept = KeptCall(training_pass.call)
         if self._by_replay:
-            training_pass.replay = Replay(self._model.module, training_pass.call)
+            training_pass.replay = Replay(
+                self._model.module, training_pass.call, self.check.witnesses if self.check else []
+            )
             self._versions[training_pass] = self._weight_versions()
         else:
             call, mask = training_pass.call, training_pass.mask
@@ -100,7 +108,11 @@ class PassMeasurer:
         """Return the measurement of a pass that has had its backward pass, if it is to have one."""
         try:
             if training_pass.replay is not None:
-                return self._replayed(training_pass, training_pass.replay)
+                with hook_state_kept(self._model.module):
+                    measurement = self._replayed(training_pass, training_pass.replay)
+                if self.check is not None:
+                    self.check.add_replayed(training_pass.replay.witness_gradients)
+                return measurement
             assert training_pass.collected is not None
             return training_pass.collected.measurement()
         finally:

@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -21,12 +20,13 @@ from attnres_lens.hooks.core.taps import Hook
 from attnres_lens.hooks.core.tensors import gradient_carrier
 from attnres_lens.hooks.measure.measurement import Measurement
 from attnres_lens.hooks.measure.merging import merge
-from attnres_lens.hooks.measure.replay import outputs_of
+from attnres_lens.hooks.measure.replay import KeptCall, outputs_of
 from attnres_lens.hooks.measure.token_totals import without_gradient_statistics
 from attnres_lens.hooks.recording.gradient_watcher import GradientWatcher, after_this_backward
 from attnres_lens.hooks.recording.late_gradients import LateGradients
 from attnres_lens.hooks.recording.lost_step import LostStep
 from attnres_lens.hooks.recording.pass_measurers import PassMeasurer, TrainingPass
+from attnres_lens.hooks.recording.replay_check import MISMATCH
 from attnres_lens.hooks.recording.step_masks import StepMasks
 from attnres_lens.hooks.recording.watched_model import WatchedModel
 
@@ -38,7 +38,8 @@ class CountedPasses:
     passes: list[TrainingPass] = field(default_factory=list)
     measurement: Measurement | None = None
     fault: Exception | None = None
-    had_second_backward: bool = False
+    has_unknown_gradients: bool = False
+    """A pass had two backward passes, whose statistics do not add up, or a replay did not get the same gradient."""
 
 
 class PassWatcher:
@@ -66,6 +67,7 @@ class PassWatcher:
         self._fault: Exception | None = None
         self._has_dropped = self._has_seen_forward = self._is_own_pass = False
         self._backward_task: int | None = None
+        self._landings_before, self._names_its_inputs = 0, False
         self._depth = 0
         self._thread = threading.get_ident()
         self._hooks = ExitStack()
@@ -103,8 +105,8 @@ class PassWatcher:
             raise LostStep("A pass of the step failed or was abandoned, and what was trained on cannot be known.")
         if counted.fault is not None:
             raise counted.fault
-        if counted.had_second_backward and counted.measurement is not None:
-            counted.measurement = without_gradient_statistics(counted.measurement)  # those of two do not add up
+        if counted.has_unknown_gradients and counted.measurement is not None:
+            counted.measurement = without_gradient_statistics(counted.measurement)
         return counted
 
     def _wrap(self, module: nn.Module, attribute: str) -> None:
@@ -119,7 +121,8 @@ class PassWatcher:
                 self._after(module, args, output)
             return output
 
-        self._hooks.enter_context(patch.dict(vars(module), {attribute: watched_call}))
+        vars(module)[attribute] = watched_call
+        self._hooks.callback(vars(module).__setitem__, attribute, function)
 
     def _before(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         if getattr(module, "_is_replica", False) or (self._depth and self._thread != threading.get_ident()):
@@ -151,6 +154,8 @@ class PassWatcher:
                 current.fault = fault  # it matters only if this pass turns out to count
             if current.mask is not None and not current.is_evaluation:
                 self._masks.use_up(call.batch)
+        if self._model.probe_needs_autocast and self._model.call_of_loop is None:
+            self._model.call_of_loop = KeptCall(call)
         if self._measurer is not None:
             self._gradients.wired = self._measurer.set_up(call)
             self._measurer.begin(current)
@@ -188,11 +193,13 @@ class PassWatcher:
 
     def _reach(self, reached: TrainingPass) -> None:
         if reached not in self._waiting:
-            self._counted.had_second_backward = True
+            self._counted.has_unknown_gradients = True
             if reached not in self._counted.passes:
                 self._counted.fault = LostStep("A pass was trained on again after its gradients were thrown away.")
         elif not reached.is_reached:
             reached.is_reached = True
+            self._counted.has_unknown_gradients |= reached.is_only_differentiated
+            reached.is_only_differentiated = False
             if reached.is_evaluation and reached.mask is not None and self._masks is not None:
                 self._masks.use_up(len(reached.mask))
 
@@ -204,13 +211,26 @@ class PassWatcher:
             self._counted = CountedPasses()
             if self._gradients.wired is not None:
                 self._gradients.wired.copy_vectors()  # an optimizer may have stepped in between
+        if self._measurer is not None and self._measurer.check is not None:
+            self._measurer.check.clear()
         self._backward_task = torch._C._current_graph_task_id()
+        self._landings_before = self._gradients.n_landings
+        self._names_its_inputs = not torch.autograd._is_checkpoint_valid()  # as `autograd.grad` does
         after_this_backward(self._end_backward)
 
     def _end_backward(self) -> None:
         self._backward_task = None
+        reached = [waiting for waiting in self._waiting if waiting.is_reached]
+        if self._names_its_inputs and self._gradients.n_landings == self._landings_before:
+            for training_pass in reached:  # its gradient went to the caller, and not into `.grad`
+                training_pass.is_reached, training_pass.is_only_differentiated = False, True
+            return
         with unobserved():
-            self._count([waiting for waiting in self._waiting if waiting.is_reached])
+            self._count(reached)
+            check = None if self._measurer is None else self._measurer.check
+            if check is not None and self._counted.fault is None and not check.agrees():
+                self._counted.has_unknown_gradients = True
+                self._model.notes["replay"] = MISMATCH
 
     def _count(self, passes: list[TrainingPass]) -> None:
         counted = self._counted

@@ -56,7 +56,7 @@ class RecordBuilder:
     ) -> None:
         self._options, self._tell = options, tell
         self._has_probe = attrs["data"]["kind"] != "training batches"
-        self._counter = TokenCounter()
+        self._counter = self._counter_before_last = TokenCounter()
         token_slots = 0 if self._has_probe else options.tokens
         access: dict[str, Any] = {} if storage_options is None else {"storage_options": storage_options}
         self.run = RunWriter(path, attrs, token_slots=token_slots, resume=resume, **access)
@@ -107,6 +107,10 @@ class RecordBuilder:
 
     def add(self, place: StepPlace, whole: WholeStep) -> xr.Dataset | None:
         """Make the step's record and queue it. If that fails, the step is marked missing."""
+        if place.step == self._counter.last_step:  # a second try takes the place of the first
+            self._counter = self._counter_before_last
+            self.writer.replace_from(place.step)
+        self._counter_before_last = replace(self._counter)
         try:
             record = self._build(place, whole)
         except Exception as error:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, is_dataclass
 from functools import partial
 from types import TracebackType
@@ -28,6 +28,7 @@ from attnres_lens.hooks.recording.parallel.pipeline_watcher import PipelineWatch
 from attnres_lens.hooks.recording.parallel.set_up import agree_on_set_up
 from attnres_lens.hooks.recording.ranks import Ranks, Turn
 from attnres_lens.hooks.recording.record_builder import RecordBuilder
+from attnres_lens.hooks.recording.repeated_step import RepeatedStep
 from attnres_lens.hooks.recording.run_feed import OnRecord, RunFeed
 from attnres_lens.hooks.recording.step_masks import StepMasks
 from attnres_lens.hooks.recording.step_order import StepOrder
@@ -121,7 +122,7 @@ class Recorder:
         self._every, self._scaler = every, scaler
         self._order = StepOrder()
         self._unfinished: tuple[int, LostStep, Turn] | None = None
-        self._versions_at_first_record: list[int] = []
+        self._versions_at_record: list[int] = []
         self._is_set_up = self._is_inside = self._is_closed = False
 
         self._ranks = ranks = Ranks(distributed)
@@ -162,7 +163,8 @@ class Recorder:
             force: Record this step although it is not due.
         """
         step = self._admit(step)
-        is_due = self._begin(step, is_due=force or step % self._every == 0)
+        repeat = RepeatedStep() if self._may_be_second_try(step) else None
+        is_due = self._begin(step, is_due=force or step % self._every == 0, may_repeat=repeat is not None)
         if not is_due:
             self._ranks.pass_by(step)
             yield
@@ -172,7 +174,7 @@ class Recorder:
         self._is_inside = True
         try:
             watcher = self._watcher(mask, turn)
-            with watcher.watched():
+            with watcher.watched(), nullcontext() if repeat is None else repeat.watched(self._model.module):
                 yield
         except BaseException as error:
             self._unfinished = (
@@ -184,6 +186,10 @@ class Recorder:
             raise
         finally:
             self._is_inside = False
+        if repeat is not None and repeat.adds_to_earlier is not False:
+            turn.give_up("The step was entered again.")
+            self._refuse_step(step)
+            return
         self._record(step, turn, partial(watcher.report, step), tokens_seen)
 
     def log(self, step: int, /, **scalars: Any) -> None:
@@ -229,7 +235,7 @@ class Recorder:
             return self._scaler.scale(torch.ones((), device=device_of(self._model.module)))
         return self._model.engine.loss_scale()
 
-    def _begin(self, step: int, is_due: bool) -> bool:
+    def _begin(self, step: int, is_due: bool, may_repeat: bool) -> bool:
         """Note that the loop enters a step, and return whether it is to be recorded."""
         order = self._order
         if order.first is None:
@@ -238,24 +244,30 @@ class Recorder:
         if self._unfinished is not None and self._unfinished[0] == step:
             self._unfinished, is_due = None, True
         self._give_up_on_unfinished()
+        if may_repeat and self._ranks.count == 1:
+            return True
         if not self._is_inside and not order.is_behind(step, is_due):
             return is_due
-        message = (
-            f"Step {step} cannot be recorded after step {order.last_recorded}. Enter rec.step once per optimizer "
-            "step, around all its micro-batches; to go back to an earlier step, make a Recorder with resume=True."
-        )
-        if step == order.last_recorded and not self._is_inside and self._is_starting_over():
-            return False
-        if self._is_inside or order.n_recorded <= 1:
-            raise InputError(message)
-        self._feed.tell("order", message)
+        self._refuse_step(step, may_raise=not may_repeat)
         return False
 
-    def _is_starting_over(self) -> bool:
-        """Return whether the loop has dropped the recorded step's gradients, as after running out of memory later."""
-        weights = list(self._model.module.parameters())
-        has_moved = [weight._version for weight in weights] != self._versions_at_first_record
-        return all(weight.grad is None for weight in weights) and (self._order.n_recorded > 1 or not has_moved)
+    def _may_be_second_try(self, step: int) -> bool:
+        """Return whether the recorded step comes again with the same weights, as when the optimizer has failed."""
+        is_same_step = step == self._order.last_recorded == self._order.last_completed
+        return is_same_step and not self._is_inside and self._weight_versions() == self._versions_at_record
+
+    def _weight_versions(self) -> list[int]:
+        return [weight._version for weight in self._model.module.parameters()]
+
+    def _refuse_step(self, step: int, may_raise: bool = True) -> None:
+        """Say that a step is out of order: by an error at the start of the run, and later by a warning."""
+        message = (
+            f"Step {step} cannot be recorded after step {self._order.last_recorded}. Enter rec.step once per optimizer "
+            "step, around all its micro-batches; to go back to an earlier step, make a Recorder with resume=True."
+        )
+        if may_raise and (self._is_inside or self._order.n_recorded <= 1):
+            raise InputError(message)
+        self._feed.tell("order", message)
 
     def _give_up_on_unfinished(self) -> None:
         if self._unfinished is not None:
@@ -269,8 +281,7 @@ class Recorder:
     ) -> None:
         """Send the step's report, or the reason why there is none. A fault of the set-up is raised as well."""
         self._order.complete(step, recorded=True)
-        if self._order.n_recorded == 1:
-            self._versions_at_first_record = [weight._version for weight in self._model.module.parameters()]
+        self._versions_at_record = self._weight_versions()
         place = self._order.place(step, tokens_seen)
         fault = None
         try:
@@ -286,6 +297,8 @@ class Recorder:
             turn.give_up(error)
             raise
         turn.set_up.end()
+        for topic, message in self._model.notes.items():
+            self._feed.tell(topic, message)
         self._feed.add_report(place, report, turn.report)
         self._feed.deliver()
 

@@ -1,7 +1,7 @@
 """One recorded step on one rank: setting its hooks, and turning what they saw into a report."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -9,6 +9,8 @@ import torch
 from attnres_lens.errors import InputError
 from attnres_lens.hooks.core import compiling, sharding
 from attnres_lens.hooks.core.model_state import unobserved
+from attnres_lens.hooks.core.saved_state import hook_state_kept
+from attnres_lens.hooks.core.wiring import Wiring
 from attnres_lens.hooks.measure.gradients import LossScale
 from attnres_lens.hooks.measure.measurement import Measurement
 from attnres_lens.hooks.measure.probing import probe
@@ -38,8 +40,13 @@ def measure_probe(model: WatchedModel, conversation: Conversation) -> MeasuredMo
         conversation.broadcast("all are ready", conversation.reduce("ready", True, min))
     elif not writes:
         return None
-    measured = probe(model.module, [model.probe_batch], wiring, model.options)
+    measured = _run_probe(model, wiring)
     return measured if writes else None
+
+
+def _run_probe(model: WatchedModel, wiring: Wiring) -> MeasuredModel:
+    with hook_state_kept(model.module), nullcontext() if model.call_of_loop is None else model.call_of_loop.autocast():
+        return probe(model.module, [model.probe_batch], wiring, model.options)
 
 
 class StepWatcher:
@@ -63,6 +70,7 @@ class StepWatcher:
         self._passes: PassWatcher | None = None
         self._probed: MeasuredModel | None = None
         self._probe_fault: Exception | None = None
+        self._tries_autocast = False
         self._replay_reason: str | None = None
 
     @contextmanager
@@ -96,6 +104,9 @@ class StepWatcher:
             self._probed = measure_probe(model, self._conversation)
         except Exception as fault:
             self._probe_fault = fault
+            may_be_dtype = type(fault) in (RuntimeError, AssertionError) and not sharding.is_sharded(model.module)
+            self._tries_autocast = may_be_dtype and not model.probe_needs_autocast
+            model.probe_needs_autocast |= self._tries_autocast
         if model.wiring is not None:
             self._gradients.wired = HeldParameters(model.module, model.wiring, model.engine, model.layout)
         if not compiling.compile_in_use():  # the hook that counts tokens must stay out of compiled code
@@ -104,6 +115,8 @@ class StepWatcher:
 
     def report(self, step: int) -> StepReport:
         """Return what was seen, still on the device, or raise why there is nothing."""
+        if self._tries_autocast:
+            self._probe_under_autocast()
         if self._model.probe is None:
             report = StepReport(step, passes={0: self._measured_passes()})
         elif self._probe_fault is not None:
@@ -119,6 +132,14 @@ class StepWatcher:
             weights_sample=self._weights_sample,
             replay_reason=self._replay_reason,
         )
+
+    def _probe_under_autocast(self) -> None:
+        """Try the failed probe again, now that the step has shown the loop's autocast, unless the weights moved."""
+        model = self._model
+        if model.wiring is not None and model.call_of_loop is not None:
+            if not torch.equal(model.sample_weights(), self._weights_sample):
+                raise LostStep("The probe needs the loop's autocast, which it gets from the next record on.")
+            self._probed, self._probe_fault = _run_probe(model, model.wiring), None
 
     def _training_gradients(self) -> TrainingGradients | None:
         gradients = self._gradients

@@ -15,6 +15,7 @@ from attnres_lens.hooks.core import compiling, parameters, sharding
 from attnres_lens.hooks.core.calls import Call
 from attnres_lens.hooks.core.inputs import Inputs, prepare
 from attnres_lens.hooks.core.losses import Batch
+from attnres_lens.hooks.core.saved_state import hook_state_kept
 from attnres_lens.hooks.core.wiring import Wiring
 from attnres_lens.hooks.discovery.resolution import declared, resolve
 from attnres_lens.hooks.measure import provenance
@@ -62,6 +63,12 @@ class WatchedModel:
         """Those of the latest recorded step, if this was set to a list, which asks for them."""
         self.replays_compiled = True
         """False once a replay has shown that compiled code hides some of our hooks."""
+        self.probe_needs_autocast = False
+        """True once the probe has failed outside the loop's autocast, as attention that takes only half does."""
+        self.call_of_loop: KeptCall | None = None
+        """One training pass, kept only for its autocast."""
+        self.notes: dict[str, str] = {}
+        """Warnings for the user, by topic."""
         self._given, self._stack, self._replay = given[0], stack, replay
         self._replay_reason = ASKED_FOR if replay else None
         self._n_seen: list[int] | None = None
@@ -137,7 +144,7 @@ class WatchedModel:
         """Return the full wiring, which is found on the first call. This rank's failure to find it is a `LensError`."""
         if self.wiring is None:
             try:
-                with self._ready_for_discovery(conversation):
+                with self._ready_for_discovery(conversation), hook_state_kept(self.module):
                     self.wiring = resolve(self.module, call.with_a_real_token(), self.declared_wiring, self._stack)
             except (LensError, LostStep):
                 raise
@@ -174,5 +181,6 @@ class WatchedModel:
         if self._n_seen is None and self.obstacle_to_own_passes:
             raise WiringError("No pass of the step reached all readers and sources of the wiring.")
         if self._n_seen is None:
-            self._n_seen = order_of_taps(self.module, call, measurement.wiring, self.options)
+            with hook_state_kept(self.module):
+                self._n_seen = order_of_taps(self.module, call, measurement.wiring, self.options)
         return replace(measurement, n_seen=self._n_seen)
