@@ -60,16 +60,20 @@ class RecordBuilder:
         token_slots = 0 if self._has_probe else options.tokens
         access: dict[str, Any] = {} if storage_options is None else {"storage_options": storage_options}
         self.run = RunWriter(path, attrs, token_slots=token_slots, resume=resume, **access)
-        self.writer = RetryingWriter(self.run, tell)
+        self._stored_counts: xr.Dataset | None = None
         if self.run.resumed:
             try:
                 self._require_same_model(attrs, wiring)
-            except InputError:
+                # Read now, since a store that is down later must not hold up the training.
+                depth = open_committed(self.run.path).children.get("depth")
+                self._stored_counts = None if depth is None else depth.to_dataset()[["tokens_seen", "n_tokens"]].load()
+            except (InputError, OSError):
                 self.run.close(None)
                 raise
             self._warn_of_changes(attrs)
             if "loss_name" in attrs:
                 self.run.attrs["loss_name"] = attrs["loss_name"]
+        self.writer = RetryingWriter(self.run, tell)
 
     def _require_same_model(self, attrs: Mapping[str, Any], wiring: Wiring | None) -> None:
         old, new = self.run.attrs.get("model", {}), attrs["model"]
@@ -98,10 +102,10 @@ class RecordBuilder:
         if not self.run.resumed:
             return
         self.writer.replace_from(step)
-        depth = open_committed(self.run.path).children.get("depth")
-        n_kept = 0 if depth is None else int(np.searchsorted(depth["step"], step))
-        if depth is not None and n_kept:
-            last = depth.to_dataset()[["tokens_seen", "n_tokens"]].isel(step=n_kept - 1)
+        counts = self._stored_counts
+        n_kept = 0 if counts is None else int(np.searchsorted(counts["step"], step))
+        if counts is not None and n_kept:
+            last = counts.isel(step=n_kept - 1)
             size = None if self._has_probe else float(last["n_tokens"])
             self._counter = TokenCounter(int(last["step"]), float(last["tokens_seen"]), size)
 
