@@ -13,6 +13,8 @@ from .errors import OccupiedError as OccupiedError
 from .errors import StoreError as StoreError
 from .errors import WiringError as WiringError
 from .hooks.ablation.ablating import ablate as ablate
+from .hooks.ablation.attribution import attribute as attribute
+from .hooks.ablation.lens import logit_lens as logit_lens
 from .hooks.audit.checks import audit as audit
 from .hooks.audit.report import Audit as Audit
 from .hooks.audit.report import Departure as Departure

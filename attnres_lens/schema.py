@@ -32,6 +32,26 @@ MAX_SOURCES, MAX_SOLVED, MAX_KEPT = 2049, 2**29, 2**27
 #: A difference counts as real from this many standard errors.
 SIGNIFICANT = 4
 
+#: The first position in each bin of a profile by position: the first token apart, and then bins that double.
+#: Every record has all of them, so that records of texts of any length can share a run.
+POSITION_STARTS = (0, *(2**power for power in range(16)))
+
+#: The means that `capture` gives an interval for, as `NAME_low` and `NAME_high`.
+WITH_INTERVALS = (
+    "contribution",
+    "alpha",
+    "alpha_max",
+    "signed_share",
+    "source_cosine",
+    "reader_cosine",
+    "write_ratio",
+    "write_cosine",
+)
+
+#: What `capture` also gives by position, as `position_NAME`: from all tokens, and from the sampled ones.
+MAGNITUDES_BY_POSITION = ("input_rms", "output_rms", "input_absmax", "output_absmax")
+SAMPLED_BY_POSITION = ("contribution", "alpha", "write_ratio")
+
 
 class Status(IntEnum):
     """Why a cell of the mixing matrix has a value, or has none."""
@@ -102,6 +122,27 @@ VARIABLES: dict[str, Definition] = {
     ),
     "alpha_entropy": _define("reader", "entropy of alpha", "Mean over tokens of each token's entropy, in nats."),
     "contribution": _define("reader source", "contribution", "Mean over tokens of ‖M_i v_i‖ / ‖h‖."),
+    "alpha_max": _define("reader", "largest weight", "Mean over tokens of each token's largest alpha."),
+    "signed_share": _define(
+        "reader source",
+        "signed share",
+        "Mean over tokens of ⟨M_i v_i, h⟩ / ‖h‖². A row sums to 1, less any biases; a cancelled source is negative.",
+    ),
+    "source_cosine": _define("source other_source", "cosine between outputs", "Mean over tokens of cos(v_i, v_j)."),
+    "reader_cosine": _define("reader other_reader", "cosine between inputs", "Mean over tokens of cos(h_i, h_j)."),
+    "write_ratio": _define(
+        "source",
+        "size of the write",
+        "Mean over tokens of ‖v‖ / ‖h‖, where h is the sublayer's own input; NaN where a norm hides that.",
+    ),
+    "write_cosine": _define(
+        "source", "direction of the write", "Mean over tokens of cos(v, h), where h is the sublayer's own input."
+    ),
+    "typical_input": _define(
+        "reader",
+        "typical value in the reader's input",
+        "Median over tokens of the median absolute value of h, in up to 64 evenly spread channels.",
+    ),
     "unexplained": _define("reader", "unexplained share", "Median over tokens of ‖h − Σ M_i v_i‖ / ‖h‖."),
     "unexplained_limit": _define(
         "reader", "limit of the unexplained share", "The most that rounding in the model's dtype can leave unexplained."
@@ -110,6 +151,12 @@ VARIABLES: dict[str, Definition] = {
         variable: definition
         for name, statistic in STATISTICS.items()
         for variable, definition in statistic_variables(name, statistic.label).items()
+    },
+    **{
+        f"{variable}_channel": Definition(
+            definition.dims[:1], "channel of the largest value", f"The channel in which {variable} has its maximum."
+        )
+        for variable, definition in statistic_variables("absmax", "").items()
     },
     "block_rms": _define(
         "source stat",
@@ -144,6 +191,8 @@ VARIABLES: dict[str, Definition] = {
     "loss": _define("", "loss", "The loss of these gradients, where known."),
     "n_tokens": _define("", "real tokens", "Tokens measured, without padding."),
     "n_solved": _define("", "sampled tokens", "Tokens on which M, and all that derives from it, was taken."),
+    "position_n_tokens": _define("position", "real tokens, by position", "Tokens measured in each bin of positions."),
+    "position_n_solved": _define("position", "sampled tokens, by position", "Sampled tokens in each bin of positions."),
     "tokens_seen": _define("", "tokens seen", "Tokens trained on before this step, where known."),
     "overflow": _define("", "loss-scale overflow", "Whether the scaled gradients overflowed at this step."),
     "fingerprint": _define("", "fingerprint of the weights", "Equal for equal weights. Not taken by the recorder."),
@@ -175,11 +224,37 @@ VARIABLES: dict[str, Definition] = {
     "token_sequence": _define("token", "sequence", "Which sequence of the step the token is in; −1 in an unused slot."),
 }
 
+
+def interval_variables(name: str, mean: Definition) -> dict[str, Definition]:
+    """Return the two variables that hold the ends of a mean's interval."""
+    text = f"Of a 95% interval over documents for {name}."
+    return {
+        f"{name}_low": Definition(mean.dims, f"{mean.long_name}, lower end", text),
+        f"{name}_high": Definition(mean.dims, f"{mean.long_name}, upper end", text),
+    }
+
+
+def _by_position(name: str) -> Definition:
+    whole = VARIABLES[name]
+    dims = ("position", *(dim for dim in whole.dims if dim != "stat"))
+    tokens = "sampled" if name in SAMPLED_BY_POSITION else "real"
+    return Definition(dims, f"{whole.long_name}, by position", f"Mean of {name} over the {tokens} tokens in each bin.")
+
+
+for _name in WITH_INTERVALS:
+    VARIABLES |= interval_variables(_name, VARIABLES[_name])
+VARIABLES |= {f"position_{name}": _by_position(name) for name in (*MAGNITUDES_BY_POSITION, *SAMPLED_BY_POSITION)}
+
 #: The variables of an ablation. They lie along what was removed: sources, blocks, or readers and one of those.
 ABLATION: dict[str, Definition] = {
     "loss_change": _define("", "change in loss", "The loss with the edit, less the loss without it."),
     "loss_change_low": _define("", "lower end of the change", "Of a 95% Student-t interval over sequences."),
     "loss_change_high": _define("", "upper end of the change", "Of a 95% Student-t interval over sequences."),
+    "output_change": _define(
+        "source other_source",
+        "change in a later output",
+        "Mean over tokens of ‖v′ − v‖ / ‖v‖ of other_source, where v′ is its output with source taken away.",
+    ),
     "estimate": _define("", "first-order change in loss", "∂loss/∂h times the change in h, summed over tokens."),
     "weight": _define("", "mean weight", "Of what is removed, over tokens and over the readers that see it."),
     "loss": _define("", "loss", "Without any edit."),
@@ -187,6 +262,28 @@ ABLATION: dict[str, Definition] = {
         "", "change under an empty edit", "When every reader's input is rebuilt as Σ M_i v_i. Less than this is noise."
     ),
     "n_sequences": _define("", "sequences", "Those that the intervals rest on."),
+}
+
+#: The variables of `logit_lens`, where q is the prediction from a reader's input, and p the model's own.
+LENS: dict[str, Definition] = {
+    "kl": _define("reader", "divergence from the model's prediction", "Mean over tokens of Σ p ln(p / q), in nats."),
+    "agreement": _define("reader", "agreement with the model", "The share of tokens at which q and p peak together."),
+    "loss": _define("reader", "loss of the lens", "Mean of −ln q(target), in nats; NaN where there are no targets."),
+}
+
+#: The variables of `attribute`.
+ATTRIBUTION: dict[str, Definition] = {
+    "logit_share": _define(
+        "sequence source",
+        "direct share of the logit",
+        "What M_i v_i in the final reader adds to the logit, with the norm's scale and any cap held at their values.",
+    ),
+    "logit_bias": _define("sequence", "bias in the logit", "What the biases of the norms and the head add."),
+    "logit": _define(
+        "sequence", "logit", "The model's logit of the target, less that of the contrast if there is one."
+    ),
+    "target_id": _define("sequence", "target", "The id of the token whose logit is split."),
+    "contrast_id": _define("sequence", "contrast", "The id of the token whose logit is subtracted."),
 }
 
 COORDINATES: dict[str, Definition] = {
@@ -208,6 +305,9 @@ COORDINATES: dict[str, Definition] = {
         "The norm hides its row's scale, which is set so that alpha sums to 1, or else M[reader, embed] is 1.",
     ),
     "n_visible": _define("reader", "visible blocks", "How many blocks it sees; without blocks, how many sources."),
+    "other_source": _define("other_source", "other source", "The sources again, for a value of each pair."),
+    "other_reader": _define("other_reader", "other reader", "The readers again, for a value of each pair."),
+    "position": _define("position", "position", "A bin's first position. It reaches up to the next bin's."),
     "block": _define("block", "block", "Sources that are summed and weighed as one."),
     "stat": _define("stat", "statistic", "Over real tokens; first is the mean over each sequence's first token."),
 }

@@ -17,6 +17,7 @@ from attnres_lens.function_digest import function_digest
 from attnres_lens.hooks.capture import capture
 from attnres_lens.hooks.core.calls import tensors
 from attnres_lens.hooks.core.inputs import Inputs, find_tokenizer
+from attnres_lens.hooks.measure.documents import Documents, StoredDocuments, is_corpus
 from attnres_lens.loading import load_model
 from attnres_lens.models.config import CONFIG_FILE
 from attnres_lens.store import (
@@ -39,7 +40,7 @@ _LOSS = "loss"
 
 def capture_checkpoints(
     paths: PathLike | Iterable[PathLike],
-    inputs: Inputs,
+    inputs: Inputs | Documents,
     out: PathLike,
     *,
     steps: Sequence[int] | None = None,
@@ -56,7 +57,7 @@ def capture_checkpoints(
 
     Args:
         paths: One or more of anything that `load_model` takes, or a folder of `checkpoint-N` folders.
-        inputs: What each checkpoint is measured on, as in `capture`.
+        inputs: What each checkpoint is measured on, as in `capture`. A corpus is read once, into a temporary file.
         out: Where the run goes: a path or a URL.
         steps: Each checkpoint's step. By default it is the number in its name (`checkpoint-500`, `name@step500`).
             If no name has a number, the steps are 0, 1, 2, …
@@ -64,7 +65,7 @@ def capture_checkpoints(
         device: As in `load_model`.
         trust_remote_code: As in `load_model`.
         storage_options: For an `out` that is a URL: what fsspec needs to reach it. They are never stored or shown.
-        options: Passed on to `capture`, such as `loss=`, `statistics=` or `stack=`.
+        options: Passed on to `capture`, such as `loss=`, `statistics=`, `stack=` or `batch_size=`.
 
     Example:
         al.capture_checkpoints("runs/block.checkpoints", "Some text.", "runs/series.zarr")
@@ -73,6 +74,8 @@ def capture_checkpoints(
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     names = [name for path in given for name in _checkpoints_at(path)]
     plan = dict(sorted(zip(_steps_of(names, steps), names, strict=True)))
+    if is_corpus(inputs, options.get("batch_size"), options.get("max_length")):
+        inputs = StoredDocuments(inputs)
     signature = _signature(inputs, dtype, options)
     first_digests = _function_digests(options)
 
@@ -96,7 +99,7 @@ def capture_checkpoints(
         for step, name in tqdm(waiting.items(), unit="checkpoint", disable=hide_progress):
             model = load_model(name, dtype=dtype, device=device, trust_remote_code=trust_remote_code)
             if options.get("tokenizer") is None:
-                options["tokenizer"] = find_tokenizer(model, inputs)
+                options["tokenizer"] = find_tokenizer(model, _opening(inputs))
             record = capture(model, inputs, **options)
             del model
             gc.collect()  # modules hold cycles, and the next model must not be loaded beside this one
@@ -108,6 +111,11 @@ def capture_checkpoints(
         fingerprints = open_run(out)["depth"].to_dataset()["fingerprint"]
         report_identical(writer, dict(zip(fingerprints["step"].values, fingerprints.values, strict=True)))
     return writer.path
+
+
+def _opening(inputs: Any) -> Any:
+    """Return a corpus's first document, or any other input as it is."""
+    return next(iter(inputs)) if isinstance(inputs, StoredDocuments) else inputs
 
 
 def _full_name(path: PathLike) -> str:
@@ -156,7 +164,9 @@ def _signature(inputs: Any, dtype: Any, options: Mapping[str, Any]) -> str:
     Stored runs hold this digest, so for the same call it must never change.
     """
     values = [tensor.tolist() for _, tensor in tensors(inputs)]
-    if not values:
+    if isinstance(inputs, StoredDocuments):
+        values = [[inputs.digest, options.get("max_length")]]
+    elif not values:
         values = inputs.tolist() if hasattr(inputs, "tolist") else inputs
     settings = [options.get(name, default) for name, default in _SIGNED_OPTIONS.items()]
     settings += [_code_of(options.get("loss")), options.get("wiring")]

@@ -9,7 +9,7 @@ Reading a run must not wait for torch, so the functions here use only a tensor's
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,8 +21,10 @@ class Statistic:
 
     label: str
     """How it is written in a sentence, such as "RMS"."""
-    function: Callable[["Tensor"], "Tensor"]
+    function: Callable[["Tensor"], Any]
     """Maps `[token, d]`, in at least float32, to `[token]`."""
+    part: str | None = None
+    """Rows that share their work have one function, which returns a dict. This is the row's key in it."""
 
 
 def rms(vectors: "Tensor") -> "Tensor":
@@ -30,6 +32,39 @@ def rms(vectors: "Tensor") -> "Tensor":
     return vectors.norm(dim=-1) / vectors.shape[-1] ** 0.5
 
 
+def outliers(vectors: "Tensor") -> dict[str, "Tensor"]:
+    """Return each vector's largest absolute value, the channel of that, its centred kurtosis, and whether it has one.
+
+    A constant vector has no kurtosis, and gets 0. The gradient at a sequence's last token is such a vector.
+    """
+    width = vectors.shape[-1]
+    scratch = vectors.abs()
+    peak = scratch.amax(dim=-1, keepdim=True)
+    # This is three times faster than `argmax`, which does not use a CPU's vector instructions.
+    numbers = vectors.new_ones(width).cumsum(dim=0) - 1
+    channel = scratch.eq_(peak).mul_(numbers).amax(dim=-1)
+    # Dividing by the peak keeps the fourth powers inside float32's range.
+    squares = scratch.copy_(vectors).sub_(vectors.mean(dim=-1, keepdim=True)).div_(peak).square_()
+    total = squares.sum(dim=-1)
+    is_constant = (peak[..., 0] == 0) | (total == 0)
+    kurtosis = width * (squares.norm(dim=-1) / total).square()
+    return {
+        "absmax": peak[..., 0],
+        "channel": channel,
+        "kurtosis": kurtosis.masked_fill(is_constant, 0),
+        "has_kurtosis": (~is_constant).to(vectors.dtype),
+    }
+
+
 STATISTICS: dict[str, Statistic] = {
     "rms": Statistic("RMS", rms),
+    "absmax": Statistic("largest absolute value", outliers, "absmax"),
+    "kurtosis": Statistic("kurtosis", outliers, "kurtosis"),
+}
+
+#: These are collected like the rows above, but make no variables of their own. A user's statistic has no such name.
+CHANNEL, HAS_KURTOSIS = "channel of absmax", "has a kurtosis"
+SIDE_STATISTICS: dict[str, Statistic] = {
+    CHANNEL: Statistic(CHANNEL, outliers, "channel"),
+    HAS_KURTOSIS: Statistic(HAS_KURTOSIS, outliers, "has_kurtosis"),
 }

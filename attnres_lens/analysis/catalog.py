@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import MappingProxyType
 
 import xarray as xr
 
-from attnres_lens.analysis import dilution, structure, weights
+from attnres_lens.analysis import dilution, layers, structure, weights
 from attnres_lens.analysis.selection import Data, by_name, group
 from attnres_lens.analysis.weights import ReaderWeights
-from attnres_lens.schema import VARIABLES, Definition
+from attnres_lens.schema import VARIABLES, Definition, interval_variables
+from attnres_lens.statistics import STATISTICS
 
 MetricValues = xr.DataArray | xr.Variable
 Formula = Callable[[xr.Dataset], MetricValues | tuple[MetricValues, ...]]
@@ -111,6 +113,27 @@ METRICS: dict[str, Metric] = {
         dilution.embedding_contribution,
         "contribution",
     ),
+    "final_share": _metric(
+        "source",
+        "share of the final state",
+        "The source's signed_share in the final reader.",
+        layers.final_share,
+        "signed_share",
+    ),
+    "block_influence": _metric(
+        "layer",
+        "block influence",
+        "1 less the mean cosine between a layer's input and the next layer's. Near 0, the layer changes little.",
+        layers.block_influence,
+        "reader_cosine",
+    ),
+    "angular_distance": _metric(
+        "layer span",
+        "angular distance",
+        "The arccosine, over π, of the mean cosine between a layer's input and the input `span` layers later.",
+        layers.angular_distance,
+        "reader_cosine",
+    ),
     "growth": _metric(
         "stat",
         "growth of the stream",
@@ -151,12 +174,34 @@ METRICS: dict[str, Metric] = {
     ),
 }
 
+
+def _interval_metrics(name: str, falls: bool) -> dict[str, Metric]:
+    """Return the ends of the interval of a metric whose every value rises, or `falls`, with one stored mean."""
+    metric = METRICS[name]
+    ((needed,),) = metric.needs
+
+    def of_end(end: str, record: xr.Dataset) -> MetricValues | tuple[MetricValues, ...]:
+        return metric.formula(record.assign({needed: record.variables[end]}))
+
+    ends = [f"{needed}_low", f"{needed}_high"][:: -1 if falls else 1]
+    definitions = interval_variables(name, metric.definition).items()
+    return {
+        key: Metric(definition, partial(of_end, end), ((end,),))
+        for (key, definition), end in zip(definitions, ends, strict=True)
+    }
+
+
+for _name in ("newest_contribution", "embedding_contribution", "final_share"):
+    METRICS |= _interval_metrics(_name, falls=False)
+for _name in ("block_influence", "angular_distance"):
+    METRICS |= _interval_metrics(_name, falls=True)
+
 #: The dimensions, name and definition of every built-in quantity that `measure` and `history` take.
 QUANTITIES = MappingProxyType(VARIABLES | {name: metric.definition for name, metric in METRICS.items()})
 
 
 def statistics_of(data: Data) -> dict[str, dict[str, Definition]]:
-    """Return the variables of each statistic that any of these runs stores, by the statistic's name.
+    """Return the variables of each statistic that any of these runs stores, by its name, with the user's own first.
 
     RMS is left out, since it has figures of its own. A user's statistic is known only from its variables' attributes.
     """
@@ -169,13 +214,19 @@ def statistics_of(data: Data) -> dict[str, dict[str, Definition]]:
                 dims = tuple(str(dim) for dim in variable.dims if dim != "step")
                 definition = Definition(dims, about["long_name"], about["definition"])
                 found.setdefault(about["statistic"], {})[str(name)] = definition
+    own_first = sorted(found, key=lambda statistic: statistic in STATISTICS)
     # A store lists variables by name, which would put the gradient before the output.
-    return {statistic: dict(sorted(found[statistic].items(), key=lambda pair: len(pair[0]))) for statistic in found}
+    return {statistic: dict(sorted(found[statistic].items(), key=lambda pair: len(pair[0]))) for statistic in own_first}
+
+
+def is_sibling(name: str) -> bool:
+    """Return whether a quantity only says more about another: an end of its interval, or its channel."""
+    return name in QUANTITIES and name.endswith(("_low", "_high", "_channel"))
 
 
 def quantities_of(data: Data) -> dict[str, Definition]:
-    """Return `QUANTITIES`, and after them the variables of the user's own statistics in these runs."""
-    quantities = dict(QUANTITIES)
+    """Return what to offer in a menu: `QUANTITIES` without siblings, then the user's own statistics in these runs."""
+    quantities = {name: definition for name, definition in QUANTITIES.items() if not is_sibling(name)}
     for variables in statistics_of(data).values():
         quantities = quantities | variables
     return quantities

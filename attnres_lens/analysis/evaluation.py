@@ -8,9 +8,10 @@ import numpy as np
 import xarray as xr
 
 from attnres_lens.analysis.catalog import METRICS, QUANTITIES, quantities_of
+from attnres_lens.analysis.layers import layer_labels
 from attnres_lens.analysis.losses import is_held_out, loss_names
 from attnres_lens.analysis.regrouping import Regrouping, regroup
-from attnres_lens.analysis.selection import Data, Run, by_name, group, load, logged, record_at, with_labels
+from attnres_lens.analysis.selection import Data, Run, attributes, by_name, group, load, logged, record_at, with_labels
 from attnres_lens.errors import InputError, require_count
 from attnres_lens.schema import listed
 
@@ -20,6 +21,9 @@ OF_RECORD = "loss of the record"
 #: How many records `history` reads of a run unless told otherwise, and how many of them are in memory at once.
 LIMIT = 64
 BATCH = 32
+
+#: The interval of two documents is 25 standard errors wide, and would flatten every line in a figure.
+DOCUMENTS_FOR_A_BAND = 3
 
 
 def result_name(name: str) -> str:
@@ -67,7 +71,9 @@ def derive(stored: xr.Dataset, name: str) -> xr.Dataset:
         variables[key] = (ordered.dims, ordered.data, dict(attrs))
     part = stored.drop_vars(list(stored.data_vars))
     part.update(variables)
-    return part.assign_coords(other_reader=part["reader"].values) if "other_reader" in part.dims else part
+    if "layer" in definition.dims:
+        return part.assign_coords({dim: labels for dim, labels in layer_labels(part).items() if dim in definition.dims})
+    return part.assign_coords(other_reader=part["reader"].values) if "other_reader" in definition.dims else part
 
 
 def heads_of(stored: xr.Dataset) -> dict[str, int]:
@@ -92,6 +98,19 @@ def at_step(
         return None
     record = record if token is None else record.isel(token=token)
     return regroup(derive(load(record), name), by)
+
+
+def interval_names(name: str) -> list[str]:
+    """Return the names of the two ends of a quantity's interval, or none if it cannot have one."""
+    return [end for end in (f"{name}_low", f"{name}_high") if end in QUANTITIES]
+
+
+def with_interval(part: xr.Dataset, run: Run, name: str, step: int | None) -> xr.Dataset:
+    """Add to `at_step` of a quantity the ends of its interval, where the run has one that is worth drawing."""
+    if attributes(run).get("data", {}).get("sequences", 0) < DOCUMENTS_FOR_A_BAND:
+        return part
+    ends = {end: at_step(run, end, step) for end in interval_names(name)}
+    return part.assign({end: found.variables[end] for end, found in ends.items() if found is not None})
 
 
 def spread_out(count: int, limit: int | None) -> np.ndarray:
@@ -166,7 +185,8 @@ def of_each(
     found = {key: part for key, part in parts.items() if part is not None}
     if found:
         return found
-    known = [*quantities_of(runs), *(LOGGED + scalar for run in runs.values() for scalar in logged(run))]
+    scalars = [LOGGED + scalar for run in runs.values() for scalar in logged(run)]
+    known = [*QUANTITIES, *quantities_of(runs), *scalars]
     if name not in known and LOGGED + name not in known:
         closest = difflib.get_close_matches(name, known, cutoff=0.4)
         raise InputError(f"There is no quantity {name!r}. Closest: {listed(dict.fromkeys(closest or known))}.")
@@ -178,7 +198,10 @@ def of_each(
 
 def _hint(name: str) -> str:
     needed = METRICS[name].needs[0][0] if name in METRICS else name
+    if name.endswith(("_low", "_high")):
+        return " Intervals come from al.capture on several documents."
     hints = {
+        "position_": " Profiles by position come from al.capture, and not from the recorder.",
         "token_logit": " It needs per_token=True, and a linear head after the final norm.",
         "token_alpha": " It needs per_token=True, and a softmax over blocks.",
         "token_": " Measure with per_token=True.",

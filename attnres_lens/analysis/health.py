@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from attnres_lens.analysis.evaluation import spread_out
 from attnres_lens.analysis.losses import loss_names
+from attnres_lens.analysis.massive import massive_activation
 from attnres_lens.analysis.regrouping import visible
 from attnres_lens.analysis.run_history import Finding, RunHistory, at_step_text
 from attnres_lens.analysis.selection import Data, Run, attributes, by_name, logged
@@ -31,7 +32,7 @@ VECTORS, MATRICES = 2048, 5
 
 
 def findings(data: Data, step: int | None = None) -> xr.Dataset:
-    """Return what is wrong with each run. A healthy run has no finding.
+    """Return what is wrong with each run. A healthy run has no finding, unless it has a massive activation.
 
     Each finding has a `run`, a `kind`, a `step`, a `where`, a `value` and a sentence, `text`.
 
@@ -59,7 +60,7 @@ def _of_run(run: Run, step: int | None) -> Iterator[Finding]:
             yield finding
     if recorded is not None:
         yield recorded
-    for check in (_unexplained, _runaway, _recorded_spikes, _unread, _collapsed, _stuck):
+    for check in (_unexplained, _runaway, massive_activation, _recorded_spikes, _unread, _collapsed, _stuck):
         yield from check(history)
 
 

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -34,13 +34,13 @@ _WAYS: dict[str, Callable[[Mapping[str, Any]], Any]] = {
 
 
 def caveats(data: Data) -> list[str]:
-    """Return a sentence for each way in which these runs were not measured alike, and for those measured by replay.
+    """Return a sentence for each way in which these runs were not measured alike, by replay, or on cut documents.
 
     Args:
         data: A record, a run, or a dict of them by name.
     """
     runs = by_name(data)
-    return [*_unlike(runs), *_replayed(runs)]
+    return [*_unlike(runs), *_replayed(runs), *_cut(runs)]
 
 
 def _unlike(runs: Mapping[str, Run]) -> Iterator[str]:
@@ -50,8 +50,27 @@ def _unlike(runs: Mapping[str, Run]) -> Iterator[str]:
         for name, attrs in measured.items():
             if read(attrs) is not None:
                 sides.setdefault(repr(read(attrs)), []).append(name)
-        if len(sides) > 1:
+        if len(sides) > 1 and not (way == OTHER_TEXT and _compare_corpora(measured.values())):
             yield f"These runs were measured {way}: {' against '.join(map(listed, sides.values()))}."
+
+
+def _compare_corpora(measured: Collection[Mapping[str, Any]]) -> bool:
+    """Return whether these are corpora, and every model was measured on all of them. Then they differ on purpose."""
+    if not all(attrs.get("data", {}).get("kind") == "corpus" for attrs in measured):
+        return False
+    pairs = {(repr(attrs.get("model")), attrs["data"].get("text") or _text(attrs)) for attrs in measured}
+    models, corpora = (set(side) for side in zip(*pairs, strict=True))
+    return len(pairs) == len(models) * len(corpora) and (len(corpora) > 1 or len(models) == 1)
+
+
+def _cut(runs: Mapping[str, Run]) -> Iterator[str]:
+    for name, run in runs.items():
+        data = attributes(run).get("data", {})
+        if data.get("cut"):
+            yield (
+                f"In {name}, {data['cut']:,} of the {data['sequences']:,} documents were cut to their first "
+                f"{data['max_length']:,} tokens."
+            )
 
 
 def _replayed(runs: Mapping[str, Run]) -> Iterator[str]:
@@ -79,7 +98,7 @@ def on_shared_axes(parts: Mapping[str, xr.Dataset]) -> dict[str, xr.Dataset]:
     blockings = {tuple(part["source_block"].values.flat) for part in shared.values() if _uses(part, "block")}
     if len(blockings) > 1 or any(_differ(shared, dim) for dim in ("reader", "source")):
         shared = {name: regroup(part, "source") for name, part in shared.items()}
-    for dim in ("reader", "other_reader", "source"):
+    for dim in ("reader", "other_reader", "source", "other_source"):
         if _differ(shared, dim):
             target = max((part[dim].values for part in shared.values() if dim in part.dims), key=len)
             shared = {

@@ -18,7 +18,7 @@ SETTLED = 0.1
 #: With less drift than this, a pattern never moved.
 STILL = 0.01
 #: These shrink as a reader gets more sources, so their difference between two depths shows nothing else.
-BY_COUNT = ("share", "alpha", "contribution")
+BY_COUNT = ("share", "alpha", "contribution", "signed_share", "final_share")
 
 
 def measure(data: Data, name: str, step: int | None = None, *, by: Regrouping | None = None) -> xr.DataArray:

@@ -5,13 +5,15 @@ from typing import Literal, get_args
 import numpy as np
 import xarray as xr
 
+from attnres_lens.analysis.catalog import is_sibling
 from attnres_lens.analysis.weights import bare, block_numbers, mean
 from attnres_lens.errors import InputError
 
 Regrouping = Literal["source", "block", "kind"]
 
 #: A block has the sum of its sources' values of these, and the mean of all others.
-ADDITIVE = ("share", "contribution", "token_contribution", "token_logit_share")
+ADDITIVE: tuple[str, ...] = ("share", "contribution", "token_contribution", "token_logit_share")
+ADDITIVE += ("signed_share", "final_share", "position_contribution")
 ALL = "all"
 
 
@@ -34,6 +36,9 @@ def regroup(part: xr.Dataset, by: Regrouping | None) -> xr.Dataset:
         raise InputError(f"by must be one of {', '.join(get_args(Regrouping))}; got {by!r}.")
     if "source" not in part.coords or (by == "block" and not has_blocks(part)):
         return part
+    for name in part.data_vars:
+        if by != "source" and is_sibling(str(name)) and {"source", "reader"} & set(part[name].dims):
+            raise InputError(f"{name} cannot be taken by {by}: a sum or a mean of such values has no meaning.")
     change = {"source": _by_source, "block": _by_block, "kind": _by_kind}[by]
     changed = part.assign(
         {name: change(part, values).assign_attrs(values.attrs) for name, values in part.data_vars.items()}
@@ -68,7 +73,7 @@ def _by_block(part: xr.Dataset, values: xr.DataArray) -> xr.DataArray:
 
 
 def _by_kind(part: xr.Dataset, values: xr.DataArray) -> xr.DataArray:
-    along = [str(name) for name in values.dims if name in ("reader", "other_reader", "source", "block")]
+    along = [str(name) for name in values.dims if name in ("reader", "other_reader", "source", "other_source", "block")]
     if not along:
         return values
     if along not in (["reader"], ["source"]):

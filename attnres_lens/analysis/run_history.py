@@ -11,6 +11,7 @@ from attnres_lens.analysis.skipped import skipped_sources
 
 #: What the checks need of the latest record.
 OF_LATEST = {"status", "contribution", "alpha", "unexplained", "unexplained_limit", "output_rms"}
+OF_LATEST |= {"input_absmax", "input_absmax_channel", "output_absmax", "output_absmax_channel", "typical_input"}
 
 
 @dataclass(frozen=True)

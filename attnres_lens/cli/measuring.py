@@ -14,7 +14,7 @@ from typing import Any, Literal
 from tyro.conf import Positional
 
 from attnres_lens.cli import launch
-from attnres_lens.errors import InputError
+from attnres_lens.errors import InputError, require_count
 from attnres_lens.files import PathLike
 from attnres_lens.text import read_lines
 
@@ -46,6 +46,8 @@ class MeasuringOptions:
     """auto, cpu, cuda, cuda:N or mps."""
     trust_remote_code: bool = False
     """Run the Python code that is published with the model."""
+    stack: Literal["encoder", "decoder"] | None = None
+    """Which stack of an encoder-decoder; by default the decoder."""
 
     def given_text(self) -> str | None:
         """Return the text of --text or --text-file, or None if there is neither."""
@@ -100,10 +102,20 @@ class CaptureCommand(MeasuringOptions):
     """Take gradients of the next-token loss."""
     tokens: int = 256
     """How many tokens, at most, the mixing matrix is solved on."""
+    corpus: Path | None = None
+    """Measure on the documents in this file or folder, in any format that train reads."""
+    batch_size: int = 8
+    """How many documents of the corpus go into one pass."""
+    max_length: int = 1024
+    """The corpus's documents are cut to this many tokens, or to the model's context if that is shorter."""
+    field: str = "text"
+    """The key that holds the text in a corpus of JSON or JSON Lines."""
+    token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
+    """The type of the ids in a corpus of .bin files."""
 
     def run(self) -> None:
         """Capture the models into a run, and print what it holds."""
-        text = self.given_text()
+        inputs, reading = self._inputs()
         if not self.models:
             raise InputError("Name a model, as in: attnres-lens capture openai-community/gpt2")
         out = launch.output_location(self.out, f"{_run_name(self.models)}.zarr")
@@ -111,7 +123,7 @@ class CaptureCommand(MeasuringOptions):
 
         capture_checkpoints(
             self.with_revisions(self.models),
-            DEFAULT_TEXT if text is None else text,
+            inputs,
             out,
             steps=self.steps or None,
             **self.loading_options(),
@@ -119,9 +131,25 @@ class CaptureCommand(MeasuringOptions):
             per_token=self.per_token,
             grads=self.grads,
             tokens=self.tokens,
+            stack=self.stack,
+            **reading,
         )
         print(f"{out}: {self._summary(out)}")
         print(f"See it with: attnres-lens dashboard {shlex.quote(str(out.parent))}")
+
+    def _inputs(self) -> tuple[Any, dict[str, Any]]:
+        """Return what to measure on, and the options of `capture` that say how to read it."""
+        text = self.given_text()
+        if self.corpus is None:
+            return DEFAULT_TEXT if text is None else text, {}
+        if text is not None:
+            raise InputError("Give --corpus or a text, not both.")
+        require_count("--batch-size", self.batch_size)
+        require_count("--max-length", self.max_length)
+        from attnres_lens.cli.corpus_files import documents_at
+
+        documents = documents_at(self.corpus, self.field, self.token_dtype, self.max_length)
+        return documents, {"batch_size": self.batch_size, "max_length": self.max_length}
 
     def _summary(self, out: PathLike) -> str:
         from attnres_lens import analysis, open_run
@@ -131,6 +159,10 @@ class CaptureCommand(MeasuringOptions):
         assert last is not None
         records = _counted(run["depth"].sizes["step"], "record")
         tokens = _counted(int(last["n_tokens"]), "token")
+        data = run.attrs["data"]
+        if self.corpus is not None:
+            cut = f" ({data['cut']} cut to {data['max_length']} tokens)" if data["cut"] else ""
+            tokens += f" of {_counted(data['sequences'], 'document')}{cut}"
         loss = float(last["loss"])
         loss_clause = f" loss {loss:.4f}," if self.grads or not math.isnan(loss) else ""
         unexplained = float(last["unexplained"].max())
@@ -180,7 +212,7 @@ class AuditCommand(MeasuringOptions):
             (name,) = self.with_revisions([self.model])
             model = load_model(name, **self.loading_options())
             inputs = SMALL_IDS if text is None else text
-            report = audit(model, inputs, fresh=self.fresh, tokenizer=self.given_tokenizer())
+            report = audit(model, inputs, fresh=self.fresh, tokenizer=self.given_tokenizer(), stack=self.stack)
         is_expected = self.expect in (None, report.scheme)
         ok = report.ok and is_expected
         if self.json:

@@ -22,6 +22,7 @@ from attnres_lens.hooks.discovery.resolution import declared, resolve
 from attnres_lens.hooks.discovery.wiring_cache import remembered_wiring
 from attnres_lens.hooks.measure import provenance
 from attnres_lens.hooks.measure.complaints import complaints
+from attnres_lens.hooks.measure.documents import CorpusBatches, Documents, is_corpus
 from attnres_lens.hooks.measure.labelling import label
 from attnres_lens.hooks.measure.options import MeasureOptions
 from attnres_lens.hooks.measure.patches import PatchGrid
@@ -33,7 +34,7 @@ from attnres_lens.hooks.measure.transfer import value_to_host
 @torch.inference_mode(False)
 def capture(
     model: nn.Module,
-    inputs: Inputs,
+    inputs: Inputs | Documents,
     *,
     per_token: bool = False,
     tokenizer: Any = None,
@@ -44,8 +45,10 @@ def capture(
     wiring: Wiring | None = None,
     statistics: OwnStatistics | None = None,
     stack: str | None = None,
+    batch_size: int | None = None,
+    max_length: int | None = None,
 ) -> xr.Dataset:
-    """Measure a model on one input, in eval mode, on its own device and in its own dtype.
+    """Measure a model on one input or on a corpus, in eval mode, on its own device and in its own dtype.
 
     The model's weights, `.grad`, modes, buffers and hooks, and the random state, are left as they were.
 
@@ -55,7 +58,7 @@ def capture(
     Args:
         model: Any `nn.Module`.
         inputs: Text or a list of texts, token ids, PIL images, waveforms, a tensor, or a mapping of the model's
-            keyword arguments.
+            keyword arguments. Any other iterable of texts or of id sequences is a corpus, and is read once.
         per_token: Also keep each sampled token's mixing matrix, with its id, text and position.
         tokenizer: Anything with `encode` and `decode`; by default the model's own.
         grads: Take gradients of the loss.
@@ -67,8 +70,16 @@ def capture(
         statistics: Functions from `[token, d]` to `[token]`, by name. Each adds the variables `input_NAME`,
             `output_NAME` and `output_grad_NAME`.
         stack: Of an encoder-decoder, the "encoder" or the "decoder", which is the default.
+        batch_size: Read `inputs` as a corpus, with this many documents in a pass (8 by default). The record is that
+            of one large batch, and memory does not grow with the corpus.
+        max_length: Cut a corpus's documents to this many tokens. They are always cut to the model's context, and
+            `attrs["data"]["cut"]` says how many were.
     """
     model = unwrap(model)
+    corpus = None
+    if is_corpus(inputs, batch_size, max_length):
+        corpus = CorpusBatches(model, inputs, tokenizer, batch_size, max_length)
+        inputs, tokenizer = corpus.first_ids, corpus.tokenizer
     tokenizer = find_tokenizer(model, inputs) if tokenizer is None else tokenizer
     # A model of images or sound has no default loss, unless it writes text.
     has_loss = loss is not None or is_encoder_decoder(model) or not is_media(model, inputs)
@@ -80,16 +91,19 @@ def capture(
         seed=seed,
         loss=loss,
         statistics=StatisticTable(statistics),
+        by_document=True,
     )
     wiring = declared(model, wiring)
-    batch = prepare(model, inputs, tokenizer)
+    batch = prepare(model, inputs, tokenizer) if corpus is None else corpus.first  # type: ignore[arg-type]
     wiring = _resolved(model, batch.call, wiring, stack)
     attrs = provenance.describe(model, options, provenance.describe_data(batch.call, inputs))
     patches = None if wiring.stack == "decoder" else PatchGrid.of(model, batch.call)
     if patches is not None and patches.rows * patches.columns * batch.call.batch <= tokens:
         # All patches are wanted, so the class token must not take the place of one.
         options = replace(options, tokens=tokens + patches.most_other_tokens * batch.call.batch)
-    measured = value_to_host(probe(model, [batch], wiring, options))()
+    measured = value_to_host(probe(model, [batch] if corpus is None else corpus, wiring, options))()
+    if corpus is not None:
+        attrs["data"] = corpus.describe()
     for failure in measured.measurement.failed_statistics.values():
         raise InputError(failure)
 

@@ -66,6 +66,9 @@ def history(
         if left in (["reader"], ["source"]) and not chosen:
             parts = {key: regroup(part, "kind").sel(kind=ALL) for key, part in parts.items()}
             chosen = ["mean over depth"]
+        elif left == ["layer"]:
+            parts = {key: part.assign({name: part[name].mean("layer", skipna=False)}) for key, part in parts.items()}
+            chosen = ["mean over depth"]
         elif left:
             raise InputError(f"A curve of {name} needs a choice of {' and '.join(left)}, as in {left[0]}=….")
         title = theme.heading(theme.literal(long_name(name, sample)))

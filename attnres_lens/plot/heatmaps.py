@@ -18,6 +18,7 @@ from attnres_lens.analysis.weights import newest_places
 from attnres_lens.errors import InputError
 from attnres_lens.plot import scales, theme
 from attnres_lens.plot.grid import PanelGrid, Spec
+from attnres_lens.plot.matrices import PAIRS, pair_heatmaps, scale_of_pairs
 from attnres_lens.plot.scales import ColorScale
 from attnres_lens.schema import SIGNIFICANT, Status
 
@@ -25,9 +26,11 @@ Across = Literal["source", "block"] | None
 
 RUNS_ACROSS = 4
 PANEL_HEIGHT, LONE_HEIGHT = 215, 300
-SYMBOLS = {"mixing": "M", "contribution": "‖M v‖ / ‖h‖"}
+SYMBOLS = {"mixing": "M", "contribution": "‖M v‖ / ‖h‖", "signed_share": "⟨M v, h⟩ / ‖h‖²"}
+#: These are of whole vectors, and so no mean over heads.
+SIZES = ("contribution", "signed_share")
 #: The least that a scale reaches.
-LEAST = dict.fromkeys(("mixing", "alpha", "contribution", "share", "query_similarity"), 1.0)
+LEAST = dict.fromkeys(("mixing", "alpha", "contribution", "share", "signed_share", "query_similarity"), 1.0)
 LEAST |= {"mixing_std": 0.1, "alpha_std": 0.1}
 LEAST_DIFFERENCE = 0.05
 TRUST = ("status", "mixing_error", "unexplained", "unexplained_limit")
@@ -64,7 +67,7 @@ def contribution(data: Data, step: int | None = None) -> go.Figure:
 
 
 def heatmap(data: Data, name: str, step: int | None = None, *, by: Across = None) -> go.Figure:
-    """Draw any matrix over readers, for the runs that have it, on one colour scale.
+    """Draw any matrix, for the runs that have it, on one colour scale.
 
     Args:
         data: A record, a run, or a dict of them by name.
@@ -73,7 +76,14 @@ def heatmap(data: Data, name: str, step: int | None = None, *, by: Across = None
         by: Regroups the values by "source" or by "block".
     """
     runs = by_name(data)
-    return matrices(each_at(runs, name, step, by), runs, name, step)
+    parts = each_at(runs, name, step, by)
+    if _is_of_pairs(parts, name):
+        return pair_heatmaps(parts, name, scale_of_pairs(parts, name), name)
+    return matrices(parts, runs, name, step)
+
+
+def _is_of_pairs(parts: Mapping[str, xr.Dataset], name: str) -> bool:
+    return name != "query_similarity" and next(iter(parts.values()))[name].dims in PAIRS
 
 
 def dims_of(name: str) -> tuple[str, ...]:
@@ -105,8 +115,11 @@ def difference(data: Data, name: str, step: int | None = None, *, by: Across = N
     """
     warn_if_unlike(data)
     part, found = subtract(data, name, step, by), records(data, step)
+    if _is_of_pairs({"": part}, name):
+        scale = scales.linear(part[name].values, LEAST_DIFFERENCE, True)
+        return pair_heatmaps({" − ".join(found): part}, name, scale, f"Δ {name}")
     _require_matrix(part[name])
-    heads = {key: theme.of_heads(record["mixing"]) if name != "contribution" else "" for key, record in found.items()}
+    heads = {key: theme.of_heads(record["mixing"]) if name not in SIZES else "" for key, record in found.items()}
     title = " − ".join(
         f"<b>{theme.literal(key)}</b>{theme.at_step(record)}{heads[key]}" for key, record in found.items()
     )

@@ -1,7 +1,7 @@
 """From each run's values to lines: one for a run, or a mean and a band for a group of seeds."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xarray as xr
@@ -17,6 +17,7 @@ Colors = Mapping[str, str] | None
 Seeds = bool | Groups
 
 UNIFORM = "under uniform weights"
+INTERVAL = "95% interval over documents"
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Line:
     parts: list[xr.Dataset]
     """Of each seed."""
     values: xr.Dataset
-    """`mean`, with `low` and `high` for several seeds, and `uniform` for a metric that has it."""
+    """`mean`, with `low` and `high` for several seeds or an interval, and `uniform` for a metric that has it."""
     gaps: Sequence[str] = ()
     """A phrase for each seed that is missing from a part of the mean."""
 
@@ -39,11 +40,21 @@ class Line:
         for phrase in self.gaps:
             grid.explain(theme.literal(phrase), {"mode": "markers", "marker": marker})
 
+    def above_zero(self) -> "Line":
+        """Return the line for a log axis, where a band that reaches 0 ends at a third of the line's least value."""
+        if "low" not in self.values:
+            return self
+        low, mean = self.values["low"], self.values["mean"]
+        return replace(self, values=self.values.assign(low=low.where(~(low <= 0), mean.where(mean > 0).min() / 3)))
+
     def draw(self, grid: PanelGrid, panel: int, x: np.ndarray, style: Spec) -> None:
         """Add the band, the line and its dotted twin to a panel."""
         if "low" in self.values:
             for trace in band(x, self.values["low"].values, self.values["high"].values, self.color, self.label):
                 grid.add(panel, trace)
+            if len(self.parts) == 1:
+                swatch = {"symbol": "square", "size": 12, "color": theme.MUTED, "opacity": 0.3}
+                grid.explain(INTERVAL, {"mode": "markers", "marker": swatch})
         line = {"color": self.color, "width": 2 if len(x) <= 70 else 1} | style.get("line", {})
         shared = {"x": x, "name": self.label, "legendgroup": self.label}
         grid.add(panel, shared | {"y": self.values["mean"].values} | style | {"line": line})
@@ -83,7 +94,9 @@ class RunGroups:
             first = next(iter(found.values()))
             title, gaps = theme.literal(label), []
             if len(found) == 1:
-                values = first[[name]].reset_coords(drop=True).rename_vars({name: "mean"})
+                roles = {name: "mean", f"{name}_low": "low", f"{name}_high": "high"}
+                roles = {key: role for key, role in roles.items() if key in first}
+                values = first[list(roles)].reset_coords(drop=True).rename_vars(roles)
             else:
                 by_run = {member: part[name].reset_coords(drop=True) for member, part in found.items()}
                 stacked = bands.stack_seeds(label, by_run)
@@ -93,6 +106,12 @@ class RunGroups:
             if uniform is not None:
                 values["uniform"] = uniform.set_dims(dict(values["mean"].sizes))
             yield Line(title + theme.of_heads(first[name]), self.colors[members[0]], list(found.values()), values, gaps)
+
+
+def with_steps(line: Line) -> str:
+    """Return a line's entry in the legend, with the steps of its records."""
+    steps = sorted({int(part["step"]) for part in line.parts if "step" in part.coords})
+    return line.label + (f" · steps {steps[0]:,} to {steps[-1]:,}" if len(steps) > 1 else theme.at_step(line.parts[0]))
 
 
 def with_stat(parts: Mapping[str, xr.Dataset], name: str, stat: str) -> dict[str, xr.Dataset]:

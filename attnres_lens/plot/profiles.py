@@ -6,12 +6,24 @@ import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
 
-from attnres_lens.analysis.evaluation import as_list, at_hand, each_at, long_name
-from attnres_lens.analysis.selection import Data, records
+from attnres_lens.analysis.claims import is_standard
+from attnres_lens.analysis.evaluation import as_list, at_hand, each_at, interval_names, long_name, with_interval
+from attnres_lens.analysis.layers import layer_bounds
+from attnres_lens.analysis.selection import Data, Run, record_at, records
 from attnres_lens.errors import InputError
 from attnres_lens.plot import curves, scales, theme
 from attnres_lens.plot.grid import PanelGrid
-from attnres_lens.plot.lines import UNIFORM, Colors, Line, RunGroups, Seeds, in_rows, require_numbers, with_stat
+from attnres_lens.plot.lines import (
+    UNIFORM,
+    Colors,
+    Line,
+    RunGroups,
+    Seeds,
+    in_rows,
+    require_numbers,
+    with_stat,
+    with_steps,
+)
 from attnres_lens.schema import Stat
 
 PANEL_HEIGHT = 220
@@ -24,9 +36,13 @@ TITLES = {
     "input_rms": "reader's input h",
     "output_rms": "sublayer's output v",
     "block_rms": "running sum of the block",
+    "input_absmax": "largest value in the input h",
+    "output_absmax": "largest value in the output v",
+    "output_grad_absmax": "largest value in ∂loss/∂v",
     "output_grad_rms": "gradient at the output, ∂loss/∂v",
     "param_grad_norm": "gradient of each source's parameters",
 }
+CANNOT_CHOOSE = "a standard residual is uniform by construction"
 AXES = dict.fromkeys(("newest_contribution", "embedding_contribution"), "‖M v‖ / ‖h‖")
 
 
@@ -41,7 +57,9 @@ def profile(
     seeds: Seeds = False,
     colors: Colors = None,
 ) -> go.Figure:
-    """Draw any quantities with at most one value per reader, source or token. Dots mark the uniform value.
+    """Draw any quantities with at most one value per reader, source, layer or token.
+
+    Dots mark the uniform value, and a band is a 95% interval over documents, where the record has one.
 
     Args:
         data: A record, a run, or a dict of them by name.
@@ -57,11 +75,28 @@ def profile(
         al.plot.profile(runs, ["locality", "output_rms"], seeds=True)
     """
     names, run_groups = as_list(names), RunGroups(data, seeds, colors)
-    grid, found = PanelGrid(in_rows(len(names)), PANEL_HEIGHT), at_hand(run_groups.runs, names, step)
+    grid, found = PanelGrid(in_rows(len(names)), PANEL_HEIGHT), at_hand(run_groups.runs, _with_ends(names), step)
+    has_uniform_twin: set[str] = set()
     for panel, name in enumerate(names):
-        parts = each_at(found, name, step, "kind" if by_kind else None)
+        parts = each_at(found, name, step, "kind") if by_kind else _with_intervals(found, name, step)
         _panel(grid, panel, run_groups, name, with_stat(parts, name, stat), log)
+        has_uniform_twin |= {key for key, part in parts.items() if f"{name}_uniform" in part}
+    if any(_cannot_choose(run_groups.runs[key]) for key in has_uniform_twin):
+        grid.explain(CANNOT_CHOOSE, {"mode": "lines", "line": {"color": theme.MUTED, "width": 1.2, "dash": "dot"}})
     return grid.figure()
+
+
+def _cannot_choose(run: Run) -> bool:
+    record = record_at(run)
+    return record is not None and "alpha" not in record and "mixing_error" in record and is_standard(run)
+
+
+def _with_ends(names: Sequence[str]) -> list[str]:
+    return [*names, *(end for name in names for end in interval_names(name))]
+
+
+def _with_intervals(runs: Mapping[str, Run], name: str, step: int | None) -> dict[str, xr.Dataset]:
+    return {key: with_interval(part, runs[key], name, step) for key, part in each_at(runs, name, step).items()}
 
 
 def dilution(
@@ -84,13 +119,13 @@ def dilution(
         colors: A colour for each run, by its name.
     """
     run_groups, grid = RunGroups(data, seeds, colors), PanelGrid([3, 2], PANEL_HEIGHT)
-    found = at_hand(run_groups.runs, (*DILUTION, "unexplained", "unexplained_limit"), step)
+    found = at_hand(run_groups.runs, (*_with_ends(DILUTION), "unexplained", "unexplained_limit"), step)
     doubtful = {
         key: record["unexplained"].values > record["unexplained_limit"].values
         for key, record in records(found, step).items()
     }
     for panel, name in enumerate(DILUTION):
-        parts = with_stat(each_at(found, name, step), name, stat)
+        parts = with_stat(_with_intervals(found, name, step), name, stat)
         _panel(grid, panel, run_groups, name, parts, log and name != "newest_contribution")
         if name in AXES:
             _mark_unexplained(grid, panel, name, parts, doubtful)
@@ -176,6 +211,8 @@ def _panel(
     """Fill one panel in the way that suits the quantity's dimension."""
     sample = next(iter(parts.values()))[name]
     require_numbers(name, sample)
+    if "position" in sample.dims:
+        raise InputError(f"{name} lies along position. See al.plot.by_position.")
     if sample.ndim > 1:
         raise InputError(f"{name} has the dimensions {', '.join(map(str, sample.dims))}. Plot it as a heatmap.")
     along, axis = str(sample.dims[0]) if sample.ndim else "", AXES.get(name) or theme.axis_name(name, sample)
@@ -185,10 +222,11 @@ def _panel(
         )
         xaxis, yaxis = _counts(grid, panel, lines) | theme.titled(axis), theme.titled("% of tokens")
     else:
-        lines = list(run_groups.lines(parts, name))
-        xaxis = _over_depth(grid, panel, lines, name) if along in ("reader", "source") else _bars(grid, panel, lines)
-        shown = np.concatenate([values.values for line in lines for values in line.values.values()], axis=None)
         is_log = log and theme.suits_log(part[name] for part in parts.values())
+        lines = [line.above_zero() if is_log else line for line in run_groups.lines(parts, name)]
+        is_depth = along in ("reader", "source", "layer")
+        xaxis = _over_depth(grid, panel, lines, name) if is_depth else _bars(grid, panel, lines)
+        shown = np.concatenate([values.values for line in lines for values in line.values.values()], axis=None)
         yaxis = theme.scale_axis(is_log, shown) | theme.titled(axis)
     title = title or TITLES.get(name) or theme.literal(long_name(name, sample))
     grid.frame(panel, theme.heading(title), xaxis, yaxis)
@@ -196,13 +234,10 @@ def _panel(
         grid.note(panel, "no values")
 
 
-def _named(line: Line) -> str:
-    """Return a line's entry in the legend, with the steps of its records."""
-    steps = sorted({int(part["step"]) for part in line.parts if "step" in part.coords})
-    return line.label + (f" · steps {steps[0]:,} to {steps[-1]:,}" if len(steps) > 1 else theme.at_step(line.parts[0]))
-
-
 def _depths(part: xr.Dataset, name: str, relative: bool) -> np.ndarray:
+    if "layer" in part[name].dims:  # a layer lies midway between its input and the next one's
+        inputs = layer_bounds(part)
+        return (inputs[:-1] + inputs[1:]) / 2 / (max(1, inputs[-1]) if relative else 1)
     depth = part["reader_depth"].values if "reader" in part[name].dims else np.arange(part.sizes["source"])
     return depth / max(1, part.sizes["source"] - 1) if relative else depth
 
@@ -214,7 +249,7 @@ def _over_depth(grid: PanelGrid, panel: int, lines: Sequence[Line], name: str) -
         part = line.parts[0]
         x, y = _depths(part, name, relative), line.values["mean"].values
         style = {
-            "name": _named(line),
+            "name": with_steps(line),
             "text": np.array(scales.names(part[part[name].dims[0]])),
             "mode": "lines+markers" if len(x) <= 40 or np.isnan(y[1:]).any() else "lines",
             "marker": {"size": 5 if len(x) <= 40 else 3},
@@ -261,7 +296,7 @@ def _bars(grid: PanelGrid, panel: int, lines: Sequence[Line]) -> dict:
         if "low" in values:
             ends = {"array": values["high"] - y, "arrayminus": y - values["low"]}
             bar["error_y"] = ends | {"color": theme.MUTED, "thickness": 1.5, "width": 0}
-        grid.add(panel, bar | {"name": _named(line), "legendgroup": line.label, "hovertemplate": "%{y:.4g}"})
+        grid.add(panel, bar | {"name": with_steps(line), "legendgroup": line.label, "hovertemplate": "%{y:.4g}"})
         if "uniform" in values:
             marker = {"color": "white", "size": 7, "line": {"color": "#30363d", "width": 1.5}}
             style = {"name": UNIFORM, "legendgroup": UNIFORM, "mode": "markers", "legendrank": 2000}
@@ -278,7 +313,7 @@ def _counts(grid: PanelGrid, panel: int, lines: Sequence[Line]) -> dict:
         values = line.values["mean"].values
         x, counts = np.unique(values[np.isfinite(values)], return_counts=True)
         bar = {"type": "bar", "x": x, "y": 100 * counts / max(1, counts.sum()), "marker": {"color": line.color}}
-        grid.add(panel, bar | {"name": _named(line), "legendgroup": line.label, "hovertemplate": "%{x}: %{y:.1f}%"})
+        grid.add(panel, bar | {"name": with_steps(line), "legendgroup": line.label, "hovertemplate": "%{x}: %{y:.1f}%"})
         seen |= set(x)
     if len(seen) > 16:
         return {"showgrid": False}

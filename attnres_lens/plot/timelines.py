@@ -28,7 +28,7 @@ def depth_by_step(data: Data, name: str, *, log: bool = False, limit: int | None
     """
     parts = each_over(data, name, limit, None, {"stat": "median"} | labels)
     sample = next(iter(parts.values()))[name]
-    if sample.ndim != 2 or sample.dims[1] not in ("reader", "source", "block"):
+    if sample.ndim != 2 or sample.dims[1] not in ("reader", "source", "block", "layer"):
         left = ", ".join(map(str, sample.dims[1:])) or "none"
         raise InputError(f"This figure needs one dimension of depth beside the steps, but {name} has: {left}.")
     values = np.concatenate([part[name].values.ravel() for part in parts.values()]).astype(float)

@@ -86,6 +86,8 @@ class ReportFigures:
             yield sections.CLAIMS_TO_SCALE, plot.scorecard(self.card, colors=by_group)
         if has_steps:
             yield sections.DYNAMICS.adding(self.bands), plot.dynamics(self.runs, self.step, **self._look(self.runs))
+        if any("reader_cosine" in record for record in self.records.values()):
+            yield sections.DEPTH_USE.adding(self.bands), plot.depth_use(self.runs, self.step, **self._look(self.runs))
         yield from self._heatmaps()
         yield from self._profiles()
         if has_steps:
@@ -136,6 +138,8 @@ class ReportFigures:
             if kind != "alpha":
                 figure = plot.weight_against_effect(shown, kind, self.step, colors=self.colors)
                 yield _of(sections.WEIGHT_AGAINST_EFFECT, kind), figure
+            if any("output_change" in result for result in effects.each_ablation(shown, kind, self.step).values()):
+                yield _of(sections.LATER_EFFECTS, kind), plot.later_effects(shown, kind, self.step)
 
 
 def _has_steps(runs: Mapping[str, Run]) -> bool:

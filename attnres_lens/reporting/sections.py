@@ -18,8 +18,8 @@ class Section:
 BANDS = "A band is the range over seeds."
 SAME_TEXT = "Losses compare only on the same text and tokenizer."
 NO_FINDINGS = (
-    "None. The checks look for non-finite values, unexplained readers, runaway magnitudes, gradient spikes, "
-    "unread sources, collapsed readers, and weights that never left uniform."
+    "None. The checks look for non-finite values, unexplained readers, runaway magnitudes, massive activations, "
+    "gradient spikes, unread sources, collapsed readers, and weights that never left uniform."
 )
 
 CLAIMS = Section(
@@ -60,6 +60,11 @@ METRICS_BY_DEPTH = Section(
     "Read each line against its dotted twin, the value with no preference: "
     "a reader with more blocks has smaller weights.",
 )
+DEPTH_USE = Section(
+    "Use of depth",
+    "A model that uses its depth keeps turning the stream, and builds its final state all along the way. These are "
+    "means over tokens, so a massive first token shows as a spike. None of them is causal: an ablation is.",
+)
 DILUTION = Section(
     "Dilution", "Under PreNorm dilution the stream grows with depth, and each new source counts for less in it."
 )
@@ -82,5 +87,9 @@ ABLATION = Section(
     "Ablation",
     "How the loss changes under each edit, with a 95% interval over sequences. Above 0, the model needs what was "
     "taken. Below rounding, a change is noise.",
+)
+LATER_EFFECTS = Section(
+    "Effect on later sources",
+    "How much each later output changes when one source is taken away. Later ones build on a source with a dark row.",
 )
 WEIGHT_AGAINST_EFFECT = Section("Weight against effect", "A large weight need not matter, and a small one may.")

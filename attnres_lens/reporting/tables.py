@@ -48,7 +48,8 @@ def to_csv(*results: AnalysisResult | Mapping[str, AnalysisResult]) -> str:
 
 def _as_table(result: object) -> xr.Dataset:
     if isinstance(result, xr.Dataset):
-        return result
+        # An ablation keeps a row for each edit. Its `output_change` has many for each, and is a table of its own.
+        return result.drop_dims("other_source", errors="ignore") if "loss_change" in result else result
     if not isinstance(result, xr.DataArray):
         raise InputError(f"to_csv takes a DataArray or a Dataset, or a dict of them; got {result!r:.60}.")
     is_free = result.name and result.name != "run" and result.name not in result.coords

@@ -41,7 +41,7 @@ def test_the_report_opens_offline_with_its_findings_and_figures(folder, tmp_path
     page.on("pageerror", errors.append)
     page.on("console", lambda it: it.type == "error" and errors.append(it.text))
     page.goto((tmp_path / "new" / "r.html").as_uri())
-    assert page.locator(".figure:has(.main-svg)").count() == page.locator(".figure").count() == 10
+    assert page.locator(".figure:has(.main-svg)").count() == page.locator(".figure").count() == 13
     assert page.locator("#runs td:first-child").all_text_contents() == NAMES
     assert f"{NAMES[0]}: Nothing reads mlp.1 at step 10" in page.locator("#findings").inner_text()
     assert "By val/loss" in page.locator("#scorecard").inner_text()

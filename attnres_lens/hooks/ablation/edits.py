@@ -15,6 +15,15 @@ from attnres_lens.hooks.ablation.reader_state import ReaderState, TokenVectors, 
 Replacement = Literal["zero", "mean", "renormalise"]
 
 
+@dataclass(frozen=True)
+class Removal:
+    """How a part is removed."""
+
+    how: Replacement
+    stand_ins: list[Float[Tensor, " d"]]
+    """What takes each source's place, unless alpha is renormalised: zero, or its mean over all of the input."""
+
+
 def without_block(block: int, state: ReaderState) -> TokenVectors | None:
     """Share one block's alpha among the other blocks. A reader that sees no other block keeps it."""
     if not state.has_choice or block >= len(state.blocks):
@@ -23,9 +32,9 @@ def without_block(block: int, state: ReaderState) -> TokenVectors | None:
     return weighted_sum(_renormalised(state.alpha, block), state.blocks) - state.input
 
 
-def without_edge(reader: int, column: int, how: Replacement, state: ReaderState) -> TokenVectors | None:
+def without_edge(reader: int, column: int, removal: Removal, state: ReaderState) -> TokenVectors | None:
     """Remove one column from one reader. A column is a block if alpha is renormalised, and otherwise a source."""
-    return _removal(state, column, how) if state.index == reader else None
+    return _change(state, column, removal) if state.index == reader else None
 
 
 def with_uniform_alpha(state: ReaderState) -> TokenVectors | None:
@@ -65,16 +74,17 @@ class EdgeEstimates:
 
 
 def estimate_edges(
-    states: list[ReaderState], grads: list[TokenVectors], how: Replacement, n_columns: int
+    states: list[ReaderState], grads: list[TokenVectors], removal: Removal, n_columns: int
 ) -> EdgeEstimates:
     """Estimate the effect of removing each edge.
 
     Args:
         states: Every reader in the unedited pass.
         grads: The gradient of the loss at each reader's input.
-        how: What takes the place of an edge.
+        removal: What takes the place of an edge.
         n_columns: The number of blocks if alpha is renormalised, and otherwise the number of sources.
     """
+    how = removal.how
     estimates = EdgeEstimates(*np.full((3, len(states), n_columns), math.nan))
     for row, (state, grad) in enumerate(zip(states, grads, strict=True)):
         if how == "renormalise" and not state.has_choice:
@@ -82,7 +92,7 @@ def estimate_edges(
         weights = state.alpha if how == "renormalise" else state.mixing
         input_length = state.input.norm(dim=-1)
         for column in range(weights.shape[-1]):
-            change = _removal(state, column, how)
+            change = _change(state, column, removal)
             effect_per_token = (grad * change).sum(dim=-1)
             estimates.loss_change[row, column] = float(effect_per_token.cpu().double().sum())
             estimates.weight[row, column] = float(weights[..., column].mean())
@@ -90,12 +100,10 @@ def estimate_edges(
     return estimates
 
 
-def _removal(state: ReaderState, column: int, how: Replacement) -> TokenVectors:
-    if how == "renormalise":
+def _change(state: ReaderState, column: int, removal: Removal) -> TokenVectors:
+    if removal.how == "renormalise":
         return weighted_sum(_renormalised(state.alpha, column) - state.alpha, state.blocks)
-    source = state.sources[column]
-    replacement = source.mean(dim=0) if how == "mean" else 0
-    return weighted_sum(state.mixing[..., column, None], [replacement - source])
+    return weighted_sum(state.mixing[..., column, None], [removal.stand_ins[column] - state.sources[column]])
 
 
 def _renormalised(alpha: Tensor, removed_block: int) -> Tensor:

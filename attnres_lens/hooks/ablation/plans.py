@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
-import torch
 import xarray as xr
 
 from attnres_lens.errors import InputError, require_count
 from attnres_lens.hooks.ablation import edits
-from attnres_lens.hooks.ablation.edits import EdgeEstimates, Replacement
+from attnres_lens.hooks.ablation.batches import BatchTrials
+from attnres_lens.hooks.ablation.edits import EdgeEstimates, Removal, Replacement
 from attnres_lens.hooks.ablation.passes import MixingEdit
-from attnres_lens.hooks.ablation.trials import AblationTrials
 from attnres_lens.schema import EMBED
 
 #: An index into the array of results.
@@ -39,7 +38,7 @@ class AblationPlan:
         return " ← ".join(labels[index] for labels, index in zip(self.labels.values(), cell, strict=True))
 
 
-def plan_sources_or_blocks(trials: AblationTrials, record: xr.Dataset, by: str, how: Replacement) -> AblationPlan:
+def plan_sources_or_blocks(trials: BatchTrials, record: xr.Dataset, by: str, how: Replacement) -> AblationPlan:
     """Plan to remove each source, or each block, from all readers. A model without blocks has its layers as such."""
     if by == "source":
         owners = record["source"].values.tolist()
@@ -49,12 +48,13 @@ def plan_sources_or_blocks(trials: AblationTrials, record: xr.Dataset, by: str, 
     names = list(dict.fromkeys(owners))
     planned: dict[ResultIndex, MixingEdit] = {}
     weights = []
+    stand_ins = trials.stand_ins(how)
     for column, name in enumerate(names):
         members = [index for index, owner in enumerate(owners) if owner == name]
         if how == "renormalise":
             edit = MixingEdit(reader=partial(edits.without_block, column))
         else:
-            edit = MixingEdit(sources={index: _replacement(trials.sources[index], how) for index in members})
+            edit = MixingEdit(sources={index: stand_ins[index] for index in members})
         planned[(column,)] = edit
         # A block's first source has the block's weight, and every reader that sees the block sees it.
         weighed_sources = members[:1] if trials.wiring.blocks else members
@@ -63,35 +63,31 @@ def plan_sources_or_blocks(trials: AblationTrials, record: xr.Dataset, by: str, 
 
 
 def plan_edges(
-    trials: AblationTrials, record: xr.Dataset, how: Replacement, exact: int | Sequence[tuple[str, str]]
+    trials: BatchTrials, record: xr.Dataset, how: Replacement, exact: int | Sequence[tuple[str, str]]
 ) -> AblationPlan:
     """Estimate every edge, and plan to run those that `exact` counts or lists."""
     has_larger_blocks = how == "renormalise" and record.sizes["block"] < record.sizes["source"]
     column_dim = "block" if has_larger_blocks else "source"
     readers, columns = record["reader"].values.tolist(), record[column_dim].values.tolist()
-    estimates = edits.estimate_edges(trials.reader_states, trials.reader_gradients(), how, len(columns))
+    removal = Removal(how, trials.stand_ins(how))
+    estimates = trials.edge_estimates(removal, len(columns))
     if isinstance(exact, Sequence):
         cells = _listed_edges(estimates, readers, columns, exact)
     else:
         require_count("exact", exact, least=0)
         cells = _strongest_edges(estimates)[:exact]
     planned: dict[ResultIndex, MixingEdit] = {
-        (row, column): MixingEdit(reader=partial(edits.without_edge, row, column, how)) for row, column in cells
+        (row, column): MixingEdit(reader=partial(edits.without_edge, row, column, removal)) for row, column in cells
     }
     known = {"estimate": estimates.loss_change, "weight": estimates.weight}
     return AblationPlan({"reader": readers, column_dim: columns}, planned, known)
 
 
-def plan_alphas(trials: AblationTrials) -> AblationPlan:
+def plan_alphas(trials: BatchTrials) -> AblationPlan:
     """Plan one pass with uniform weights, and one with each reader's weights frozen at their mean over tokens."""
-    means = {state.index: state.alpha.nanmean(dim=0) for state in trials.reader_states if state.has_choice}
     uniform = MixingEdit(reader=edits.with_uniform_alpha)
-    frozen = MixingEdit(reader=partial(edits.with_fixed_alpha, means))
+    frozen = MixingEdit(reader=partial(edits.with_fixed_alpha, trials.mean_alphas()))
     return AblationPlan({"alpha": ["uniform", "frozen"]}, {(0,): uniform, (1,): frozen})
-
-
-def _replacement(source: torch.Tensor, how: Replacement) -> torch.Tensor:
-    return source.mean(dim=0) if how == "mean" else torch.zeros_like(source[0])
 
 
 def _cells_with_a_value(values: np.ndarray) -> list[tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""Measuring how the loss of one model on one input changes under each of many edits."""
+"""Measuring how the loss of one model on one batch changes under each of many edits."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy import stats
+from jaxtyping import Float
 from torch import Tensor, nn
 
 from attnres_lens.errors import InputError, WiringError
@@ -26,12 +26,13 @@ from attnres_lens.hooks.measure.probing import FLOAT16_SCALES
 SequenceLoss = Callable[[Any, Any], Tensor]
 
 
-class LossChange(NamedTuple):
-    """The mean change in loss, and the two ends of its 95% interval."""
+class Effect(NamedTuple):
+    """What one edit did to one batch."""
 
-    mean: float
-    low: float = math.nan
-    high: float = math.nan
+    loss_changes: Float[np.ndarray, " sequence"]
+    """The change in the summed loss of each sequence that has one."""
+    output_changes: Float[np.ndarray, " source"]
+    """The sum over tokens of each source's ‖v′ − v‖ / ‖v‖."""
 
 
 class AblationTrials:
@@ -46,19 +47,25 @@ class AblationTrials:
         self.sources = unedited.sources
         self._was_explained = unedited.is_explained()
         sums, counts = self._losses(unedited.output)
-        self._sums, self._counts = _as_array(sums), _as_array(counts)
-        self.loss = float(self._sums.sum() / self._counts.sum())
-        self.n_sequences = int((self._counts > 0).sum())
+        self._sums, self._is_scored = _as_array(sums), _as_array(counts) > 0
+        self._lengths = torch.stack([source.norm(dim=-1) for source in self.sources])
+        self.summed_loss = float(self._sums.sum())
+        self.counts = _as_array(counts)[self._is_scored]
+        """The number of terms in the loss of each sequence that has any."""
+        self.n_tokens = len(self.sources[0])
 
-    def loss_change(self, edit: MixingEdit) -> LossChange:
-        """Return the change in loss under an edit, or NaN if the edit did not reach the stream."""
+    def effect(self, edit: MixingEdit) -> Effect:
+        """Return what an edit changes, or NaN if it did not reach the stream."""
         edited = self._run(edit)
-        if edit.sources and self._was_explained and edited.is_explained() is False:
-            return LossChange(math.nan)  # the tap is on a copy, and the stream kept the old values
         sums, _ = self._losses(edited.output)
-        changes = _as_array(sums) - self._sums
-        is_scored = self._counts > 0
-        return _mean_with_interval(changes[is_scored], self._counts[is_scored])
+        loss_changes = (_as_array(sums) - self._sums)[self._is_scored]
+        pairs = zip(edited.sources, self.sources, strict=True)
+        distances = torch.stack([(after - before).norm(dim=-1) for after, before in pairs])
+        output_changes = _as_array(torch.where(distances == 0, 0, distances / self._lengths)).sum(axis=1)
+        if edit.sources and self._was_explained and edited.is_explained() is False:
+            # The tap is on a copy, and the stream kept the old values.
+            return Effect(loss_changes * math.nan, output_changes * math.nan)
+        return Effect(loss_changes, output_changes)
 
     def reader_gradients(self) -> list[TokenVectors]:
         """Return the gradient of the loss at each reader's own input, from one backward pass.
@@ -152,19 +159,3 @@ def _survey_stream(model: nn.Module, wiring: Wiring, call: Call) -> tuple[Tensor
 
 def _as_array(tensor: Tensor) -> np.ndarray:
     return tensor.detach().cpu().double().numpy()
-
-
-def _mean_with_interval(changes: np.ndarray, counts: np.ndarray) -> LossChange:
-    """Return the change per token, given each sequence's summed change and its number of tokens.
-
-    The sequences are the independent units of the interval, and each counts by its tokens, as in the mean loss.
-    """
-    n_sequences = len(counts)
-    mean = float(changes.sum() / counts.sum())
-    if n_sequences < 2 or not math.isfinite(mean):
-        return LossChange(mean)
-    residuals = changes - mean * counts
-    variance_of_sum = (residuals**2).sum() * n_sequences / (n_sequences - 1)
-    standard_error = np.sqrt(variance_of_sum) / counts.sum()
-    margin = float(stats.t.ppf(0.975, n_sequences - 1) * standard_error)
-    return LossChange(mean, mean - margin, mean + margin)

@@ -10,13 +10,14 @@ from attnres_lens.errors import InputError
 from attnres_lens.hooks.core.wiring import Wiring
 from attnres_lens.hooks.measure.gradients import GradientNorms
 from attnres_lens.hooks.measure.measurement import Sample
-from attnres_lens.hooks.measure.mixing_rows import mixing_variables
 from attnres_lens.hooks.measure.options import MeasureOptions
+from attnres_lens.hooks.measure.outliers import outlier_variables, peaks_of
 from attnres_lens.hooks.measure.patches import PatchGrid
 from attnres_lens.hooks.measure.results import MeasuredModel
+from attnres_lens.hooks.measure.sample_means import sample_variables
 from attnres_lens.hooks.measure.sampling import PADDING
 from attnres_lens.hooks.measure.token_statistics import statistic_variables_of
-from attnres_lens.schema import EMBED, FINAL, STATS, make_record, statistic_variables
+from attnres_lens.schema import COORDINATES, EMBED, FINAL, POSITION_STARTS, STATS, make_record, statistic_variables
 
 
 def label(
@@ -43,7 +44,11 @@ def label(
     order = _reading_order(measurement.sample)
     with np.errstate(all="ignore"):
         values: dict[str, Any] = statistic_variables_of(measurement, options.statistics)
-        values |= mixing_variables(measurement, order, options.per_token)
+        peaks = peaks_of(measurement.tokens) if measured.totals is None else measured.totals.peaks
+        values |= outlier_variables(values, measurement.tokens, peaks)
+        values |= sample_variables(measurement, order, options, n_tokens)
+    if options.by_document and measured.totals is not None:
+        values |= measured.totals.variables(wiring)
     values |= norm_variables(measured.norms)
     if measured.queries is not None and measured.norms.of_queries is not None:
         values |= {"query": measured.queries.numpy(), "query_grad_norm": measured.norms.of_queries.double().numpy()}
@@ -66,9 +71,12 @@ def label(
         attrs["patch_grid"] = [patches.rows, patches.columns]
         if options.per_token:
             values |= patches.token_variables(values["token_position"], length)
-    record = make_record(values, _coordinates(wiring, measurement.n_seen), attrs, options.statistics.definitions)
+    coords = _coordinates(wiring, measurement.n_seen)
+    if options.by_document:
+        coords["position"] = list(POSITION_STARTS)
+    record = make_record(values, coords, attrs, options.statistics.definitions)
     for name, statistic in options.statistics.rows.items():
-        for variable in statistic_variables(name, statistic.label):
+        for variable in statistic_variables(name, statistic.label).keys() & record.keys():
             record[variable].attrs["statistic"] = name
     if wiring.heads > 1:
         _note_heads(record, wiring.heads)
@@ -93,7 +101,8 @@ def _reading_order(sample: Sample) -> np.ndarray:
 def _token_variables(sample: Sample, order: np.ndarray, tokenizer: Any) -> dict[str, np.ndarray]:
     assert sample.solution is not None
     tensors = {"token_id": sample.token_id, "token_position": sample.position, "token_sequence": sample.sequence}
-    values = {name: tensor.numpy()[order] for name, tensor in (tensors | sample.solution.per_token).items()}
+    tensors |= {name: tensor for name, tensor in sample.solution.per_token.items() if name.startswith("token_")}
+    values = {name: tensor.numpy()[order] for name, tensor in tensors.items()}
     for ids, text in (("token_id", "token_text"), ("token_predicted_id", "token_predicted_text")):
         if ids in values:
             values[text] = np.array([_text(tokenizer, int(token)) for token in values[ids]], object)
@@ -106,8 +115,17 @@ def _text(tokenizer: Any, token: int) -> str:
 
 def _note_heads(record: xr.Dataset, heads: int) -> None:
     for name, variable in record.items():
-        if str(name).removeprefix("token_").startswith(("alpha", "mixing")):
+        if str(name).removeprefix("token_").removeprefix("position_").startswith(("alpha", "mixing")):
             variable.attrs |= {"long_name": f"{variable.long_name} (mean of {heads} heads)", "heads": heads}
+
+
+def coordinates_along(dim: str, wiring: Wiring, n_seen: Sequence[int]) -> dict[str, xr.Variable]:
+    """Return a record's coordinates of the readers or of the sources, for another result along them."""
+    return {
+        name: xr.Variable(dim, np.asarray(labels), COORDINATES[name].attrs)
+        for name, labels in _coordinates(wiring, n_seen).items()
+        if COORDINATES[name].dims == (dim,)
+    }
 
 
 def _coordinates(wiring: Wiring, n_seen: Sequence[int]) -> dict[str, Any]:
@@ -128,6 +146,8 @@ def _coordinates(wiring: Wiring, n_seen: Sequence[int]) -> dict[str, Any]:
         "reader_newest": [sources[count - 1] for count in reach],
         "reader_normed": [row.normed for row in wiring.readers],
         "n_visible": [len(set(blocks[:count])) if blocks else count for count in reach],
+        "other_source": sources,
+        "other_reader": readers,
         "stat": list(STATS),
     }
     if wiring.softmax and blocks:

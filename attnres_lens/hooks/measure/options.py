@@ -21,6 +21,8 @@ class MeasureOptions:
     seed: int = 0
     loss: Callable[[Any, Any], Tensor] | None = None
     statistics: StatisticTable = field(default_factory=StatisticTable)
+    by_document: bool = False
+    """Also give intervals over documents, and profiles by position. They would double what a training run stores."""
 
     def __post_init__(self) -> None:
         require_count("tokens", self.tokens)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from jaxtyping import Float
 from torch import Tensor
 
+from attnres_lens.hooks.measure.corpus_totals import CorpusTotals
 from attnres_lens.hooks.measure.gradients import GradientNorms
 from attnres_lens.hooks.measure.measurement import Measurement
 
@@ -17,3 +18,5 @@ class MeasuredModel:
     norms: GradientNorms
     queries: Float[Tensor, "reader channel"] | None
     loss: Float[Tensor, ""] | None = None
+    totals: CorpusTotals | None = None
+    """Of a corpus, and with `MeasureOptions.by_document`."""

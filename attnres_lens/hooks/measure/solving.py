@@ -10,6 +10,7 @@ from attnres_lens.hooks.core.blocks import running_sums
 from attnres_lens.hooks.core.model_state import without_autocast
 from attnres_lens.hooks.core.tensors import at_least_float32
 from attnres_lens.hooks.measure.fitting import fit_mixing
+from attnres_lens.hooks.measure.geometry import token_geometry
 from attnres_lens.hooks.measure.logit_shares import logit_shares
 from attnres_lens.hooks.measure.measurement import Measurement, Solution
 from attnres_lens.hooks.measure.solver import rounding_limit
@@ -27,9 +28,9 @@ def solved(measurement: Measurement, parameters: Mapping[str, Tensor]) -> Measur
         if wiring.value_eps is not None and wiring.blocks:
             sums = running_sums([at_least_float32(source) for source in vectors.sources], wiring.blocks)
             block_rms = torch.stack([rms(block) for block in sums], dim=1)
-        per_token = {}
+        limit = max(1e-4, 3 * rounding_limit(set(measurement.dtypes), n_seen[-1]))
+        per_token = token_geometry(wiring, vectors, measurement.sample.reader_ran, n_seen, fit, limit)
         if vectors.head is not None and wiring.heads == 1:
-            limit = max(1e-4, 3 * rounding_limit(set(measurement.dtypes), n_seen[-1]))
-            per_token = logit_shares(vectors.head, vectors.sources, fit.coefficient[:, -1], limit)
+            per_token |= logit_shares(vectors.head, vectors.sources, fit.coefficient[:, -1], limit)
     sample = replace(measurement.sample, vectors=None, solution=Solution(fit, block_rms, per_token))
     return replace(measurement, sample=sample)

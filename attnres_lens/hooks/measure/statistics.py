@@ -2,6 +2,7 @@
 
 import math
 import re
+import weakref
 from collections.abc import Callable, Mapping
 
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from attnres_lens.errors import InputError
 from attnres_lens.hooks.core.model_state import preserve_randomness
+from attnres_lens.hooks.measure.solver import token_chunks
 from attnres_lens.schema import VARIABLES, Definition, statistic_variables
-from attnres_lens.statistics import STATISTICS, Statistic
+from attnres_lens.statistics import SIDE_STATISTICS, STATISTICS, Statistic
 
 #: Maps `[token, d]` to `[token]`, by name.
 OwnStatistics = Mapping[str, Callable[[Tensor], Tensor]]
@@ -31,11 +33,12 @@ class StatisticTable:
     def __init__(self, own: OwnStatistics | None = None) -> None:
         if not isinstance(own, Mapping | None):
             raise InputError(f"statistics must map names to functions, as in {{'l1': ...}}; got {type(own).__name__}.")
-        self.rows = dict(STATISTICS)
+        self.rows = STATISTICS | SIDE_STATISTICS
         self.definitions: dict[str, Definition] = dict(VARIABLES)
         """Every variable of a record, those of the user's statistics included."""
         self.degrees: dict[str, float | None] = {}
         """For each statistic, the k for which f(c·v) = cᵏ·f(v), or None if there is none. Set by `try_out`."""
+        self._latest: tuple[weakref.ref, Callable, dict[str, Tensor]] | None = None
         for name, function in (own or {}).items():
             self._add(name, function)
 
@@ -54,7 +57,9 @@ class StatisticTable:
 
     def apply(self, name: str, vectors: Float[Tensor, "token d"]) -> Float[Tensor, " token"]:
         """Return one statistic of each vector. Any fault of a user's function becomes an `InputError` that names it."""
-        function = self.rows[name].function
+        function, part = self.rows[name].function, self.rows[name].part
+        if part is not None:
+            return self._shared(function, vectors)[part]
         if name in STATISTICS:
             return function(vectors)
         accelerators = [] if vectors.device.type in ("cpu", "meta") else [vectors.device]
@@ -72,6 +77,17 @@ class StatisticTable:
                 f"For {list(vectors.shape)} it gave {got}."
             )
         return result.to(vectors.dtype)
+
+    def _shared(self, function: Callable[[Tensor], dict[str, Tensor]], vectors: Tensor) -> dict[str, Tensor]:
+        """Return what a function of several rows gives. It runs once, as these rows get one tensor in turn."""
+        latest = self._latest
+        if latest is None or latest[0]() is not vectors or latest[1] is not function:
+            # The function goes over the values several times, which is faster in parts that stay in a CPU's cache.
+            chunks = token_chunks(max(1, len(vectors)), 2 * vectors.shape[-1], vectors.device)
+            parts = [function(vectors[tokens]) for tokens in chunks]
+            results = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+            latest = self._latest = weakref.ref(vectors), function, results
+        return latest[2]
 
     def try_out(self, like: Float[Tensor, "... d"]) -> None:
         """Once, check each statistic on made-up vectors like these, and find its degree. This waits for the device."""

@@ -1,0 +1,200 @@
+"""One figure that says whether models use their depth."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+import xarray as xr
+
+from attnres_lens.analysis.claims import is_standard
+from attnres_lens.analysis.evaluation import at_hand, at_step, interval_names, with_interval
+from attnres_lens.analysis.layers import has_final_reader
+from attnres_lens.analysis.selection import Data, Run, records
+from attnres_lens.errors import InputError
+from attnres_lens.plot import scales
+from attnres_lens.plot.grid import ROW_GAP, SUBTITLE, PanelGrid
+from attnres_lens.plot.lines import Colors, RunGroups, Seeds, in_rows, with_steps
+from attnres_lens.plot.printing import Theme, themed
+from attnres_lens.plot.theme import MUTED, heading, literal, scale_axis, subtitle, titled
+from attnres_lens.schema import listed
+
+PANEL_HEIGHT = 190
+NEEDED = ("block_influence", "write_ratio", "reader_cosine", "final_share", "input_absmax", "look_back")
+KINDS = {"attn": "attention", "mlp": "the MLP", "cross": "cross-attention"}
+#: Each curve has this name, beside the ends of its interval and its uniform twin.
+VALUE = "value"
+
+
+@dataclass(frozen=True)
+class DepthPanel:
+    """One question, and each run's answer along relative depth."""
+
+    title: str
+    hint: str
+    axis: str
+    curves: dict[str, xr.Dataset] = field(default_factory=dict)
+    log: bool = False
+    has_diagonal: bool = False
+
+
+def depth_use(
+    data: Data,
+    step: int | None = None,
+    *,
+    lens: xr.Dataset | Mapping[str, xr.Dataset] | None = None,
+    seeds: Seeds = False,
+    colors: Colors = None,
+    theme: Theme = "screen",
+) -> go.Figure:
+    """Draw how much each depth changes the stream and adds to the result, for any models on the same axes.
+
+    Bands are 95% intervals over documents. How far readers look back is shown only for models that can choose that.
+
+    Args:
+        data: A record, a run, or a dict of them by name.
+        step: Each run gives its latest record up to this step, or its first if all come later. By default, its last.
+        lens: Results of `al.logit_lens` under the same names, which add two panels. For one run, its result alone.
+        seeds: True draws each group of seeds as its mean and range. A dict of lists names the groups.
+        colors: A colour for each run, by its name.
+        theme: "screen", or "print" for black on white with a dash for each run.
+
+    Example:
+        al.plot.depth_use({name: al.capture(model, texts, batch_size=8) for name, model in models.items()})
+    """
+    run_groups = RunGroups(data, seeds, colors)
+    names = [*NEEDED, *(end for name in NEEDED for end in interval_names(name))]
+    found = records(at_hand(run_groups.runs, names, step), step)
+    measured = {key: record for key, record in found.items() if "reader_cosine" in record}
+    if not measured:
+        raise InputError("There is no record with reader_cosine here. Older runs lack it: capture the model again.")
+    choosing = {key: record for key, record in measured.items() if not is_standard(run_groups.runs[key])}
+    panels = [
+        *_of_stream(measured),
+        *_of_lenses(_by_run(lens, run_groups.runs), found),
+        *_of_weights(choosing, measured),
+    ]
+    grid = PanelGrid(in_rows(len(panels)), PANEL_HEIGHT, row_gap=ROW_GAP + SUBTITLE)
+    for number, panel in enumerate(panels):
+        _draw(grid, number, panel, run_groups)
+    lacking = [key for key in run_groups.runs if key not in measured]
+    if lacking:
+        blank = {"mode": "markers", "marker": {"symbol": "circle-open", "color": MUTED}}
+        grid.explain(f"not measured: {literal(listed(lacking))}", blank)
+    return themed(grid.figure(), theme)
+
+
+def _by_run(lens: Any, runs: Mapping[str, Run]) -> Mapping[str, xr.Dataset]:
+    if lens is None:
+        return {}
+    if isinstance(lens, xr.Dataset) and len(runs) == 1:
+        lens = dict.fromkeys(runs, lens)
+    is_by_name = isinstance(lens, Mapping) and all(key in runs for key in lens)
+    if not is_by_name or not all(isinstance(result, xr.Dataset) and "kl" in result for result in lens.values()):
+        raise InputError(f"lens must be a dict of results of al.logit_lens, under the runs' names: {listed(runs)}.")
+    return lens
+
+
+def _curve(part: xr.Dataset, name: str, depth: np.ndarray) -> xr.Dataset:
+    """Return a quantity of one dimension along `depth`, with its siblings and the names of its points."""
+    ends = [end for end in ("", "_low", "_high", "_uniform") if name + end in part]
+    labels = part[part[name].dims[0]]
+    names = [f"layer {layer}" for layer in labels.values] if labels.name == "layer" else scales.names(labels)
+    coords = {"depth": depth, "label": ("depth", names)} | ({"step": part["step"]} if "step" in part.coords else {})
+    return xr.Dataset({VALUE + end: ("depth", part[name + end].values) for end in ends}, coords)
+
+
+def _read(record: xr.Dataset, name: str) -> xr.Dataset:
+    part = at_step(record, name, None)
+    assert part is not None
+    return with_interval(part, record, name, None)
+
+
+def _reader_depths(part: xr.Dataset) -> np.ndarray:
+    return part["reader_depth"].values / max(1, part["reader_depth"].values[-1])
+
+
+def _of_stream(measured: Mapping[str, xr.Dataset]) -> Iterator[DepthPanel]:
+    turning = DepthPanel(
+        "how far each layer turns the stream", "near 0: it changes little", "block influence", log=True
+    )
+    writes: dict[str, DepthPanel] = {}
+    settling = DepthPanel("likeness to the final state", "early near 1: little is left to do", "cosine")
+    built = DepthPanel(
+        "share of the final state so far", "dotted: all depths add alike", "Σ signed share", has_diagonal=True
+    )
+    largest = DepthPanel(
+        "largest value in the stream", "a plateau: a massive activation", "input_absmax (max)", log=True
+    )
+    for key, record in measured.items():
+        influence = _read(record, "block_influence")
+        n_layers = influence.sizes["layer"]
+        turning.curves[key] = _curve(influence, "block_influence", (np.arange(n_layers) + 0.5) / n_layers)
+        source_depths, kinds = np.linspace(0, 1, record.sizes["source"]), record["source_kind"].values
+        ratios = _curve(_read(record, "write_ratio"), "write_ratio", source_depths)
+        for kind in dict.fromkeys(kinds[1:].tolist()):
+            group = kind if kind in KINDS else "others"
+            title = f"what {KINDS[kind]} writes" if kind in KINDS else "what other sublayers write"
+            writes.setdefault(group, DepthPanel(title, "relative to its own input", "‖v‖ / ‖h‖", log=True))
+            members = kinds == kind if kind in KINDS else ~np.isin(kinds, [kinds[0], *KINDS])
+            writes[group].curves[key] = ratios.isel(depth=members)
+        cosines = _read(record, "reader_cosine").isel(other_reader=-1)
+        cosines = cosines if has_final_reader(record) else cosines * np.nan
+        settling.curves[key] = _curve(cosines, "reader_cosine", _reader_depths(record))
+        shares = _curve(_read(record, "final_share"), "final_share", source_depths)[[VALUE]]
+        # A source that was skipped, or is too faint to be solved for, adds next to nothing.
+        built.curves[key] = shares.copy(data={VALUE: np.nancumsum(shares[VALUE].values)}).where(shares.notnull())
+        sizes = _read(record, "input_absmax").sel(stat="max")
+        largest.curves[key] = _curve(sizes, "input_absmax", _reader_depths(record))
+    yield from (turning, *writes.values(), settling, built, largest)
+
+
+def _of_lenses(lenses: Mapping[str, xr.Dataset], found: Mapping[str, xr.Dataset]) -> Iterator[DepthPanel]:
+    about = {
+        "kl": ("distance from the prediction", "logit lens", "KL (nats)"),
+        "agreement": ("already predicts the same token", "logit lens", "share of tokens"),
+    }
+    for name, texts in about.items() if lenses else ():
+        curves = {}
+        for key, lens in lenses.items():
+            step = {"step": found[key]["step"]} if key in found and "step" in found[key].coords else {}
+            curves[key] = _curve(lens.assign_coords(step), name, _reader_depths(lens))
+        yield DepthPanel(*texts, curves, log=name == "kl")
+
+
+def _of_weights(choosing: Mapping[str, xr.Dataset], measured: Mapping[str, xr.Dataset]) -> Iterator[DepthPanel]:
+    if choosing:
+        curves = {
+            key: _curve(_read(run, "look_back"), "look_back", _reader_depths(run)) for key, run in choosing.items()
+        }
+        hint = "left out: standard residuals cannot choose" if len(choosing) < len(measured) else "weighted by share"
+        yield DepthPanel("how far readers look back", hint, "sublayers", curves)
+
+
+def _draw(grid: PanelGrid, number: int, panel: DepthPanel, run_groups: RunGroups) -> None:
+    lines = list(run_groups.lines(panel.curves, VALUE))
+    shown = np.concatenate([line.values["mean"].values for line in lines])
+    is_log = panel.log and not (shown < 0).any() and bool((shown > 0).any())
+    for line in lines:
+        curve = line.parts[0]
+        style = {
+            "name": with_steps(line),
+            "text": curve["label"].values,
+            "mode": "lines+markers" if curve.sizes["depth"] <= 16 else "lines",
+            "marker": {"size": 4},
+            "hovertemplate": "%{text}: %{y:.3g}",
+        }
+        if is_log:  # the lens ends at 0, which would be drawn as a plunge
+            line = replace(line, values=line.values.where(line.values["mean"] > 0)).above_zero()
+        line.draw(grid, number, curve["depth"].values, style)
+    if panel.has_diagonal:
+        x, y = grid.refs(number)
+        diagonal = {"type": "line", "xref": x, "yref": y, "x0": 0, "y0": 0, "x1": 1, "y1": 1}
+        grid.layout["shapes"].append(diagonal | {"line": {"color": MUTED, "width": 1.2, "dash": "dot"}})
+    xaxis = titled("relative depth") | {"range": [-0.02, 1.02], "tickvals": [0, 0.25, 0.5, 0.75, 1]}
+    grid.frame(
+        number, heading(panel.title) + subtitle(panel.hint), xaxis, scale_axis(is_log, shown) | titled(panel.axis)
+    )
+    if not np.isfinite(shown).any():
+        grid.note(number, "no values")
