@@ -20,10 +20,6 @@ from torch.nn import functional as F
 import attnres_lens as al
 
 N_LAYERS, VOCABULARY, BATCH_SIZE, SEQ_LEN = 8, 256, 4, 12
-SUBLAYERS = al.Wiring(
-    reads=["model.layers.*.input_layernorm", "model.layers.*.post_attention_layernorm", "model.norm"],
-    writes=["model.layers.*.self_attn", "model.layers.*.mlp"],
-)
 
 
 def kimi_k3(width: int) -> KimiK3ForCausalLM:
@@ -71,7 +67,7 @@ def train(path: Path, steps: int = 20) -> None:
     """Train this rank's two stages, and record every fifth step."""
     mesh = init_device_mesh("cpu", (dist.get_world_size(),), mesh_dim_names=("pp",))
     # No rank has the whole model, so the wiring comes from a narrow one with the same layers.
-    wiring = al.find_wiring(kimi_k3(width=48), batch_of(0)[0], wiring=SUBLAYERS)
+    wiring = al.find_wiring(kimi_k3(width=48), batch_of(0)[0])
 
     stages, modules = split_model_into_stages(
         kimi_k3(width=64),

@@ -107,10 +107,19 @@ class _Follower:
 
     def __init__(self, tensors: StreamTrace) -> None:
         self._tensors = tensors
-        self._nodes = list(tensors.seen_at)
-        self._places = {node: place for place, node in enumerate(self._nodes)}
-        self._parents = {node: tensors.parents(node) for node in self._nodes}
+        self._parents = {node: tensors.parents(node) for node in tensors.seen_at}
+        self._places: dict[Edge, int] = {}
+        for node in tensors.seen_at:
+            self._place(node)
+        self._nodes = list(self._places)
         self._last_child = {parent: self._places[node] for node in self._nodes for parent in self._parents[node]}
+
+    def _place(self, node: Edge) -> None:
+        """Put a node after its parents. A layer may use a tensor before any hook sees it, as it returns it last."""
+        if node not in self._places:
+            for parent in self._parents[node]:
+                self._place(parent)
+            self._places[node] = len(self._places)
 
     def follow(
         self, root: Edge, avoid: list[Stream], from_embedding: bool = True, known_sources: Collection[Edge] = ()
