@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 Stat = Literal["mean", "median", "max", "first"]
 STATS: tuple[Stat, ...] = get_args(Stat)
 
-Scheme = Literal["standard", "scaled", "full", "block", "static", "other"]
+AuditedScheme = Literal["standard", "scaled", "full", "block", "static", "postnorm", "channel_scaled", "other"]
 
 EMBED = "embed"
 FINAL = "final"
@@ -154,7 +154,9 @@ VARIABLES: dict[str, Definition] = {
     },
     **{
         f"{variable}_channel": Definition(
-            definition.dims[:1], "channel of the largest value", f"The channel in which {variable} has its maximum."
+            definition.dims[:1],
+            "channel of the largest value",
+            f"The channel in which {variable} has its maximum. In a step of very many tokens, of those of the medians.",
         )
         for variable, definition in statistic_variables("absmax", "").items()
     },

@@ -5,7 +5,7 @@ import xarray as xr
 
 from attnres_lens.analysis.skipped import skipped_sources
 from attnres_lens.analysis.weights import bare, newest_places
-from attnres_lens.schema import EMBED
+from attnres_lens.schema import EMBED, FINAL
 
 
 def newest_contribution(record: xr.Dataset) -> xr.DataArray:
@@ -37,9 +37,9 @@ def headline(record: xr.Dataset) -> dict[str, float]:
     """
     choosing = record["n_visible"] > 1
     median = record.sel(stat="median")
-    ran = ~skipped_sources(median["output_rms"].values, record["status"].values)
+    ran = ~skipped_sources(median["output_rms"].values, record["status"].values, record)
     numbers = {
-        "final_input_rms": median["input_rms"].isel(reader=-1),
+        "final_input_rms": median["input_rms"].where(record["reader_kind"] == FINAL).isel(reader=-1),
         "max_output_rms": median["output_rms"][ran].max(skipna=False),
         "newest_contribution": newest_contribution(record).where(choosing).mean(),
         "embedding_contribution": embedding_contribution(record).where(choosing).mean(),

@@ -74,7 +74,7 @@ class RunHistory:
         suspects = np.flatnonzero(bad.any(axis=1))
         for start in range(0, len(suspects), BATCH):  # `status` is a matrix, so it is read only where it matters
             rows = suspects[start : start + BATCH]
-            bad[rows] &= ~skipped_sources(sizes[rows], self.read("status", places[rows]))
+            bad[rows] &= ~skipped_sources(sizes[rows], self.read("status", places[rows]), self.latest)
         return bad
 
     def gradient_norms(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

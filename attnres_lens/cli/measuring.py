@@ -193,7 +193,9 @@ class AuditCommand(MeasuringOptions):
     """A Hugging Face name, a checkpoint folder, or package.module:function."""
     fresh: bool = False
     """The model is untrained, so its weights must be uniform."""
-    expect: Literal["standard", "scaled", "full", "block", "static", "other"] | None = None
+    expect: Literal["standard", "scaled", "full", "block", "static", "postnorm", "channel_scaled", "other"] | None = (
+        None
+    )
     """Also exit with 1 if the scheme is another."""
     json: bool = False
     """Print JSON."""

@@ -207,3 +207,10 @@ def test_every_quantity_is_the_same_from_a_record_a_run_and_many_runs(block, tmp
 def test_what_cannot_be_measured_is_said(standard, name, options, cause):
     with pytest.raises(al.InputError, match=cause):
         measure(standard, name, **options)
+
+
+def test_the_headline_of_a_record_that_lacks_readers():
+    record = al.capture(ours(), tokens())
+    numbers = al.analysis.headline(record.drop_sel(reader=["mlp.0", "final"]))
+    assert numbers["max_output_rms"] == float(record["output_rms"].sel(stat="median").max())
+    assert np.isnan(numbers.get("final_input_rms", np.nan))

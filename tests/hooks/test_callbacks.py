@@ -52,7 +52,9 @@ def test_the_trainer_is_recorded_before_it_clips(tmp_path, probe):
     unclipped = al.capture(saved, BATCH)["param_grad_norm"]
     assert unclipped.max() > 1
     np.testing.assert_allclose(depth["train_grad_norm"].sel(step=2), unclipped, rtol=1e-4)
-    assert run["scalars"]["loss"].dropna("step").values.tolist() == [logs["loss"] for logs in trainer.state.log_history[:4]]
+    assert run["scalars"]["loss"].dropna("step").values.tolist() == [
+        logs["loss"] for logs in trainer.state.log_history[:4]
+    ]
 
 
 def test_an_evaluation_is_logged_at_the_step_of_its_weights(tmp_path):

@@ -49,8 +49,9 @@ def test_statistics_equal_plain_hooks_in_a_capture_and_over_micro_batches(record
 
 
 def test_a_threshold_on_a_gradient_whose_scale_is_not_yet_known_is_nan(record):
-    with pytest.warns(al.LensWarning, match="large of the gradient are NaN"):
-        recorded, _ = record(gpt2, in_unequal_parts, statistics=LARGE)
+    tiny = {"tiny": lambda v: (v.abs() < 1e-4).sum(-1)}
+    with pytest.warns(al.LensWarning, match="large, tiny of the gradient are NaN"):
+        recorded, _ = record(gpt2, in_unequal_parts, statistics=LARGE | tiny)
     expected = by_plain_hooks(LARGE["large"]) | {"output_grad": np.nan}
     assert means(recorded, "large") == pytest.approx(expected, nan_ok=True)
 

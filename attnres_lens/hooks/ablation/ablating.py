@@ -21,7 +21,7 @@ from attnres_lens.hooks.core import sharding
 from attnres_lens.hooks.core.calls import unwrap
 from attnres_lens.hooks.core.inputs import Inputs, prepare
 from attnres_lens.hooks.core.losses import Batch
-from attnres_lens.hooks.core.model_state import attributes_kept
+from attnres_lens.hooks.core.saved_state import attributes_kept
 from attnres_lens.hooks.core.wiring import Wiring
 from attnres_lens.hooks.measure.documents import CorpusBatches, Documents, StoredDocuments, is_corpus
 from attnres_lens.schema import ABLATION, listed

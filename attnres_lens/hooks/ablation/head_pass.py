@@ -14,7 +14,8 @@ from attnres_lens.hooks.core.calls import Call
 from attnres_lens.hooks.core.forward_errors import explain_forward_errors
 from attnres_lens.hooks.core.inputs import Inputs
 from attnres_lens.hooks.core.losses import Batch, is_encoder_decoder, logits_of
-from attnres_lens.hooks.core.model_state import attributes_kept, preserve_model_state
+from attnres_lens.hooks.core.model_state import preserve_model_state
+from attnres_lens.hooks.core.saved_state import attributes_kept
 from attnres_lens.hooks.core.taps import Taps
 from attnres_lens.hooks.core.tensors import at_least_float32, from_batch_first, to_batch_first
 from attnres_lens.hooks.core.wiring import Reader, Source, Tap, Wiring

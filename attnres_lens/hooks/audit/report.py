@@ -2,13 +2,10 @@
 
 import textwrap
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any
 
 from attnres_lens.hooks.core.wiring import Wiring
-from attnres_lens.schema import Scheme
-
-#: An audit also knows the schemes in which sources are carried through norms or gains.
-AuditedScheme = Scheme | Literal["postnorm", "channel_scaled"]
+from attnres_lens.schema import AuditedScheme
 
 _SCHEMES = {
     "standard": "standard residuals",

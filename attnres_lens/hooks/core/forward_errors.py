@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from attnres_lens.errors import InputError
 from attnres_lens.hooks.core import sharding
 from attnres_lens.hooks.core.calls import Call
-from attnres_lens.hooks.core.model_state import attributes_kept, preserve_model_state
+from attnres_lens.hooks.core.model_state import preserve_model_state
+from attnres_lens.hooks.core.saved_state import attributes_kept
 
 _HOOKS_FOLDER, _TORCH_FOLDER = Path(__file__).parent.parent, Path(torch.__file__).parent
 

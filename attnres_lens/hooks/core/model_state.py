@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointFunction
 
 from attnres_lens.hooks.core.compiling import eager, quiet_flex_attention
-from attnres_lens.hooks.core.saved_state import attributes_kept  # noqa: F401
 
 LARGE_BUFFER = 2**16
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)

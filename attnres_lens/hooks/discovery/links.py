@@ -19,18 +19,18 @@ Steps = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Link:
+class LinearLink:
     """A tensor as a weighted sum of its parents and of biases, each of which has first gone through some steps."""
 
     parents: list[tuple[Edge, Steps]]
     biases: list[tuple[str, Steps]]
 
 
-def find_link(tensors: StreamTrace, node: Edge, parents: Sequence[Edge]) -> Link | None:
+def find_link(tensors: StreamTrace, node: Edge, parents: Sequence[Edge]) -> LinearLink | None:
     """Return the simplest formula that gives the node from these parents, or None if there is none."""
     vectors = {name: tensors.vector(name) for name in tensors.vectors_before(node)}
 
-    def miss(link: Link) -> float:
+    def miss(link: LinearLink) -> float:
         columns = [apply_steps(tensors.values(parent), steps, vectors) for parent, steps in link.parents]
         columns += [apply_steps(vectors[name], steps, vectors) for name, steps in link.biases]
         return left_over(columns, tensors.values(node))
@@ -45,13 +45,13 @@ def find_link(tensors: StreamTrace, node: Edge, parents: Sequence[Edge]) -> Link
     if best is None:
         return None
     for bias in reversed(best.biases):
-        shorter = Link(best.parents, [other for other in best.biases if other != bias])
+        shorter = LinearLink(best.parents, [other for other in best.biases if other != bias])
         if miss(shorter) < max(2 * least, EXACT):
             best = shorter
     return best
 
 
-def _candidates(parents: Sequence[Edge], vectors: dict[str, Tensor]) -> Iterator[Link]:
+def _candidates(parents: Sequence[Edge], vectors: dict[str, Tensor]) -> Iterator[LinearLink]:
     """Give each parent a gain or none, with and without centring. The vectors that are left over are biases."""
     gains: list[Steps] = [(), *((prefix + name,) for prefix in ("", ONE_PLUS) for name in vectors)]
     choices = [(gain,) * len(parents) for gain in gains]
@@ -61,4 +61,4 @@ def _candidates(parents: Sequence[Edge], vectors: dict[str, Tensor]) -> Iterator
         paths = [(*first, *gain) for gain in chosen]
         used = {name.removeprefix(ONE_PLUS) for gain in chosen for name in gain}
         unused = [name for name in vectors if name not in used]
-        yield Link(list(zip(parents, paths, strict=True)), list(product(unused, dict.fromkeys([(), *paths]))))
+        yield LinearLink(list(zip(parents, paths, strict=True)), list(product(unused, dict.fromkeys([(), *paths]))))

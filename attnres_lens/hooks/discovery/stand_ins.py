@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from attnres_lens.hooks.core import sharding
 from attnres_lens.hooks.core.calls import Call
-from attnres_lens.hooks.core.model_state import attributes_kept
+from attnres_lens.hooks.core.saved_state import attributes_kept
 from attnres_lens.hooks.core.tensors import at_least_float32
 from attnres_lens.hooks.discovery.drawn_matrices import DrawnMatrices
 from attnres_lens.hooks.discovery.stored_weights import offloading_paused, packed_layers, stored_tensors

@@ -20,8 +20,9 @@ from torch.utils._pytree import tree_map_only
 from attnres_lens.hooks.core.calls import Call, arguments, pick, tensors
 from attnres_lens.hooks.core.compiling import FLEX_MODULE, exact_flex_attention
 from attnres_lens.hooks.core.forward_errors import explain_forward_errors
-from attnres_lens.hooks.core.model_state import attributes_kept, preserve_model_state
+from attnres_lens.hooks.core.model_state import preserve_model_state
 from attnres_lens.hooks.core.operations import Operations
+from attnres_lens.hooks.core.saved_state import attributes_kept
 from attnres_lens.hooks.core.tensors import at_least_float32
 from attnres_lens.hooks.core.wiring import Key, Side
 from attnres_lens.hooks.discovery.exact_products import exact_products

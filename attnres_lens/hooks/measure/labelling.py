@@ -37,7 +37,7 @@ def label(
         patches: How the input is cut up, if it is images.
     """
     measurement = measured.measurement
-    wiring, n_tokens = measurement.wiring, int(measurement.tokens.real.sum())
+    wiring, n_tokens = measurement.wiring, int(measurement.totals.n_real)
     assert measurement.n_seen is not None
     if not n_tokens:
         raise InputError("The mask leaves no real token.")
@@ -66,7 +66,7 @@ def label(
     attrs = {**attrs, "mask": mask, "wiring": wiring.to_dict()}
     if wiring.stack is not None:
         attrs["stack"] = wiring.stack
-    length = len(measurement.tokens.real) // int(measurement.n_sequences)
+    length = int(measurement.totals.n_slots) // int(measurement.n_sequences)
     if patches is not None and patches.fits(length):
         attrs["patch_grid"] = [patches.rows, patches.columns]
         if options.per_token:

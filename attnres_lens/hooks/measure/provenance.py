@@ -15,7 +15,7 @@ from attnres_lens.hooks.core.inputs import is_text
 from attnres_lens.hooks.core.parameters import architecture
 from attnres_lens.hooks.measure.options import MeasureOptions
 
-LIBRARIES = ("attnres-lens", "torch", "transformers", "transformer-lens", "xarray", "zarr")
+LIBRARIES = ("attnres-lens", "attnres-lens-light", "torch", "transformers", "transformer-lens", "xarray", "zarr")
 EXCERPT = 2000
 
 

@@ -48,7 +48,7 @@ class Weights:
     def __getitem__(self, columns: slice | Sequence[int]) -> "Weights":
         return Weights(self.value[:, columns], self.error[:, columns])
 
-    def differs(self, other: "Weights | float", slack: float) -> Bool[np.ndarray, "column"]:
+    def differs(self, other: "Weights | float", slack: float) -> Bool[np.ndarray, " column"]:
         """Return whether, on most tokens where both are known, the gap is beyond the errors and `slack`."""
         value, error = (other.value, other.error) if isinstance(other, Weights) else (other, 0.0)
         excess = np.abs(self.value - value) - SIGNIFICANT * np.hypot(self.error, error) - slack

@@ -20,7 +20,7 @@ OwnStatistics = Mapping[str, Callable[[Tensor], Tensor]]
 
 TRIAL_TOKENS = 6
 #: A statistic is tried on vectors of these sizes, to see how it follows their size.
-TRIAL_SCALES = (2.0**-3, 2.0, 2.0**6)
+TRIAL_SCALES = (2.0**-20, 2.0**-10, 2.0**-3, 2.0**6, 2.0**16)
 
 
 class StatisticTable:
@@ -110,7 +110,7 @@ class StatisticTable:
 
     def _degree(self, name: str, vectors: Tensor) -> float | None:
         plain = self.apply(name, vectors)
-        degree = round(float((self.apply(name, 2 * vectors).norm() / plain.norm()).log2()), 3)
+        degree = round(float((self.apply(name, 2 * vectors).norm() / plain.norm()).log2()), 5)
         if not math.isfinite(degree):
             return None
         for scale in TRIAL_SCALES:

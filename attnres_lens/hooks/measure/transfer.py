@@ -9,17 +9,17 @@ from torch import Tensor
 
 from attnres_lens.hooks.core.tensors import all_tensors, map_tensors
 
-Value = TypeVar("Value")
+Held = TypeVar("Held")
 PackedLayout = dict[str, tuple[torch.dtype, torch.Size]]
 
 
-def value_to_host(value: Value) -> Callable[[], Value]:
+def value_to_host(value: Held) -> Callable[[], Held]:
     """Start to copy all tensors inside a value. The returned function waits, and gives it with tensors on the CPU."""
     arrival = to_host({str(number): _known_to_numpy(tensor) for number, tensor in enumerate(all_tensors(value))})
     # Only the dtypes are kept, so that the device's memory is free again.
     skeleton = map_tensors(lambda tensor: torch.empty(0, dtype=tensor.dtype, device="cpu"), value)
 
-    def wait() -> Value:
+    def wait() -> Held:
         arrays = arrival()
         in_order = (torch.from_numpy(arrays[str(number)]) for number in range(len(arrays)))
         return map_tensors(lambda empty: next(in_order).view(empty.dtype), skeleton)

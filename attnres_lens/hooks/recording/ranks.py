@@ -11,7 +11,7 @@ import torch.distributed as dist
 from attnres_lens.errors import LensError
 from attnres_lens.hooks.recording.parallel.conversations import Conversation, Mailbox
 
-Value = TypeVar("Value")
+Shared = TypeVar("Shared")
 
 #: How long a rank is waited for that neither finishes a step nor gives it up.
 TIMEOUT = timedelta(minutes=10)
@@ -51,7 +51,7 @@ class Ranks:
         self._group = dist.new_group(backend="gloo", timeout=TIMEOUT) if self.count > 1 else None
         self._mailbox = Mailbox(self.rank, self.count, TIMEOUT.total_seconds())
 
-    def each(self, action: Callable[[], Value]) -> list[Value]:
+    def each(self, action: Callable[[], Shared]) -> list[Shared]:
         """While the recorder is made: do something on every rank, and return all results or raise the first refusal."""
         outcome: Any
         try:

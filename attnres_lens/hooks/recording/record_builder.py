@@ -17,7 +17,6 @@ from attnres_lens.hooks.core.wiring import Wiring
 from attnres_lens.hooks.measure.complaints import complaints
 from attnres_lens.hooks.measure.gradients import GradientNorms, effective_queries
 from attnres_lens.hooks.measure.labelling import label
-from attnres_lens.hooks.measure.merging import MEDIAN_TOKENS
 from attnres_lens.hooks.measure.options import MeasureOptions
 from attnres_lens.hooks.measure.results import MeasuredModel
 from attnres_lens.hooks.measure.token_statistics import has_sampled_medians
@@ -144,7 +143,6 @@ class RecordBuilder:
             queries = effective_queries(measurement.wiring.readers, whole_vectors(summary.vectors))
             measured = MeasuredModel(measurement, training, queries)
         further = {
-            "n_tokens": int(measurement.totals.n_real),
             "train_grad_norm": training.of_sources.double().numpy(),
             "train_head_grad_norm": float(training.of_head),
             "train_model_grad_norm": float(training.of_model),
@@ -159,7 +157,7 @@ class RecordBuilder:
             message = "Some sources' gradients are DTensors that no rank has added up, so their statistics are NaN."
             self._tell("unsummed", message)
         if has_sampled_medians(measurement):
-            self.run.attrs["median_tokens"] = MEDIAN_TOKENS
+            self.run.attrs["median_tokens"] = int(measurement.tokens.real.sum())
         if own.replay_reason is not None:
             self.run.attrs["replayed"] = own.replay_reason
         return record

@@ -42,7 +42,7 @@ class DepthQuery(nn.Module):
         self.key_gain = nn.Parameter(torch.ones(d_model))
         self.hook_alpha: nn.Module = nn.Identity()
 
-    def forward(self, logits: Float[Tensor, "block *tokens"]) -> Float[Tensor, "block *tokens"]:
+    def forward(self, logits: Float[Tensor, " block *tokens"]) -> Float[Tensor, " block *tokens"]:
         """Turn the blocks' `logits` into weights, which a hook may see and change."""
         alpha = logits.softmax(dim=0).movedim(0, -1)
         return self.hook_alpha(alpha).movedim(-1, 0)

@@ -41,7 +41,7 @@ class HyperConnection(nn.Module):
 
     def forward(
         self, streams: list[Float[Tensor, "*tokens d"]]
-    ) -> tuple[Float[Tensor, "m *tokens"], Float[Tensor, "m *tokens"], Float[Tensor, "m m *tokens"]]:
+    ) -> tuple[Float[Tensor, " m *tokens"], Float[Tensor, " m *tokens"], Float[Tensor, "m m *tokens"]]:
         """Return a, β and A for each token of the m `streams`."""
         projected, _ = key_logits(torch.cat(streams, dim=-1), self.projection, self.eps)
         token_axes = [1] * (projected.ndim - 1)

@@ -31,7 +31,7 @@ def no_autocast(like: Tensor) -> AbstractContextManager[Any]:
 
 def key_logits(
     value: Float[Tensor, "*tokens d"], queries: Float[Tensor, "reader d"], eps: float
-) -> tuple[Float[Tensor, "reader *tokens"], Tensor]:
+) -> tuple[Float[Tensor, " reader *tokens"], Tensor]:
     """Return `query · RMSNorm(value)` for all queries, from one matrix product, and the value to use from now on.
 
     Args:

@@ -30,6 +30,9 @@ from attnres_lens.hooks.recording.parallel.pieces import UNSPLIT, join_pieces
 from attnres_lens.hooks.recording.parallel.stages import Stage
 from attnres_lens.hooks.recording.step_report import StepReport
 
+#: Where medians cannot be exact, the ranks send this many tokens for them. The writer's memory grows with it.
+MEDIAN_TOKENS_OF_RANKS = 16_384
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -174,7 +177,7 @@ class Meeting:
         vectors = whole_vectors(summary.vectors) if needed else {}
         return _Verdict(
             key_of_last(self.sample_size),
-            key_of_last(MEDIAN_TOKENS),
+            key_of_last(MEDIAN_TOKENS if summary.n_real <= MEDIAN_TOKENS else MEDIAN_TOKENS_OF_RANKS),
             dict(zip(parts, starts, strict=False)),
             {name: vectors[name] for name in needed},
         )
