@@ -15,7 +15,8 @@ from attnres_lens.hooks.core.calls import Call
 from attnres_lens.hooks.core.compiling import exact_flex_attention
 from attnres_lens.hooks.core.forward_errors import explain_forward_errors
 from attnres_lens.hooks.core.losses import IGNORED, Batch, default_loss, logits_of
-from attnres_lens.hooks.core.model_state import RandomState, accelerators_of, attributes_kept, preserve_model_state
+from attnres_lens.hooks.core.model_state import RandomState, accelerators_of, preserve_model_state
+from attnres_lens.hooks.core.saved_state import attributes_kept
 from attnres_lens.hooks.core.tensors import at_least_float32, map_tensors
 from attnres_lens.hooks.core.wiring import Wiring
 from attnres_lens.hooks.measure.collecting import Collector
