@@ -30,6 +30,7 @@ benchmarks: .venv/.installed-dev
 	$(BIN)/python benchmarks/depth.py
 	$(BIN)/python benchmarks/discovery.py
 	$(BIN)/python benchmarks/ranks.py
+	$(BIN)/python benchmarks/corpus.py $(ARGS)
 	$(BIN)/python benchmarks/data.py
 	$(BIN)/python benchmarks/dashboard.py
 

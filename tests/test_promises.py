@@ -9,7 +9,7 @@ import pytest
 import torch
 import xarray as xr
 from interface import facts, pinned
-from oracles import assert_same_record, next_token_loss
+from oracles import MEASURED, assert_same_record, next_token_loss
 
 import attnres_lens as al
 
@@ -42,7 +42,9 @@ def test_a_format_1_run_can_be_reported_and_continued(tmp_path):
     with al.Recorder(model, path, every=1, probe=IDS, per_token=True, resume=True) as rec, rec.step(2):
         next_token_loss(model, IDS).backward()
     depth = al.open_run(path)["depth"].to_dataset()
-    assert_same_record(depth.sel(step=2), depth.sel(step=1))
+    gained = ["head_grad_norm", "model_grad_norm"]
+    assert_same_record(depth.sel(step=2), depth.sel(step=1), [name for name in MEASURED if name not in gained])
+    assert [depth[name].notnull().values.tolist() for name in gained] == [[False, False, True]] * 2
 
 
 @pytest.mark.parametrize("name", EXPECTED["losses"])

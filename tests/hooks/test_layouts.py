@@ -60,7 +60,7 @@ def test_beyond_65536_tokens_only_the_medians_are_of_a_sample(layouts):
     exact = al.capture(model, ids, grads=False)
     run = run_of(layouts, "many tokens")
     record = run["depth"].isel(step=0)
-    assert run.attrs["median_tokens"] == 16_384 and record["n_solved"] == 256
+    assert run.attrs["median_tokens"] == 8_192 and record["n_solved"] == 256
     assert 65_536 < record["n_tokens"] == ids.numel()
     np.testing.assert_allclose(record["alpha"], exact["alpha"], rtol=1e-4)
     stats = {"stat": ["mean", "max", "first"]}

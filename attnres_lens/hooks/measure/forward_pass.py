@@ -196,14 +196,15 @@ class ForwardPass:
         n_readers, n_sources = len(self.wiring.readers), len(self.wiring.sources)
         real = self.grid.real.flatten()
         reader_ran = self._flags(self._readers, n_readers).expand(len(real), -1)
-        loss_share = real * (loss_weight if self.has_gradients else 0) / self.grid.n_in_loss.clamp(min=1)
+        weight = real.to(self._statistics["block_rms"].dtype) * (loss_weight if self.has_gradients else 0)
+        loss_share = weight / self.grid.n_in_loss.clamp(min=1)
         tokens = TokenValues(
             key=self.grid.key.flatten(),
             real=real,
             reader_ran=reader_ran,
             source_ran=self._flags(self._sources, n_sources).expand(len(real), -1),
             statistics=self._statistics,
-            loss_share=loss_share.float(),
+            loss_share=loss_share,
         )
         zeros = torch.zeros_like([*self._sources.values(), *self._readers.values()][0])
         vectors = SampledVectors(

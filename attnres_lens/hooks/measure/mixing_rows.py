@@ -1,7 +1,5 @@
 """Labelling: the record's variables of the mixing matrix, one reader's row at a time."""
 
-from collections import defaultdict
-
 import numpy as np
 from jaxtyping import Float
 
@@ -14,17 +12,7 @@ from attnres_lens.schema import SIGNIFICANT, Status
 BLANK_FROM = 3
 
 
-def mixing_variables(measurement: Measurement, order: np.ndarray, per_token: bool) -> dict[str, np.ndarray]:
-    """Return the variables that lie along `reader`, from the sampled tokens at the places in `order`."""
-    rows = defaultdict(list)
-    for index in range(len(measurement.wiring.readers)):
-        for name, values in _ReaderRow(measurement, order, index).variables().items():
-            if per_token or not name.startswith("token_"):
-                rows[name].append(values)
-    return {name: np.stack(values, axis=1 if name.startswith("token_") else 0) for name, values in rows.items()}
-
-
-class _ReaderRow:
+class ReaderRow:
     """One reader's coefficients at each sampled token. They are NaN at a token whose pass skipped the reader."""
 
     def __init__(self, measurement: Measurement, order: np.ndarray, index: int) -> None:
@@ -46,6 +34,7 @@ class _ReaderRow:
         return values[:, : self._n_seen] if values.ndim == 2 else values
 
     def variables(self) -> dict[str, np.ndarray]:
+        """Return this reader's part of each variable of the mixing."""
         is_finite = self._of_reader("finite").all()
         token_unexplained = self._of_reader("unexplained")
         unexplained = np.median(token_unexplained) if self._ran.any() else np.array(np.nan)

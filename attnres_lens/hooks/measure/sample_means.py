@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from attnres_lens.hooks.measure.intervals import SampledDocuments
 from attnres_lens.hooks.measure.measurement import Measurement
-from attnres_lens.hooks.measure.mixing_rows import _ReaderRow, over_known
+from attnres_lens.hooks.measure.mixing_rows import ReaderRow, over_known
 from attnres_lens.hooks.measure.options import MeasureOptions
 from attnres_lens.schema import POSITION_STARTS, SAMPLED_BY_POSITION
 
@@ -54,7 +54,7 @@ class _SampleMeans:
 
     def of_reader(self, index: int, per_token: bool) -> dict[str, np.ndarray]:
         """Return one reader's part of each variable."""
-        mixing = _ReaderRow(self._measurement, self._order, index).variables()
+        mixing = ReaderRow(self._measurement, self._order, index).variables()
         contribution = mixing["token_contribution"]
         along = self._fit.part_along.numpy()[self._order, index]
         are_finite = self._finite_readers[index] & self._finite_readers

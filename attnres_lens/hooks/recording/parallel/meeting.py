@@ -31,7 +31,7 @@ from attnres_lens.hooks.recording.parallel.stages import Stage
 from attnres_lens.hooks.recording.step_report import StepReport
 
 #: Where medians cannot be exact, the ranks send this many tokens for them. The writer's memory grows with it.
-MEDIAN_TOKENS_OF_RANKS = 16_384
+MEDIAN_TOKENS_OF_RANKS = 8_192
 
 
 @dataclass(frozen=True)
