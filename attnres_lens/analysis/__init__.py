@@ -12,6 +12,7 @@ from attnres_lens.analysis.queries import align, difference, drift, history, mea
 from attnres_lens.analysis.scaling import compute_multiplier, fit_scaling
 from attnres_lens.analysis.seeds import group_seeds, seed_band, settings
 from attnres_lens.analysis.selection import by_name, record_at, records, steps
+from attnres_lens.analysis.step_history import spike_records
 from attnres_lens.analysis.tokenwise import tokens
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "scorecard",
     "seed_band",
     "settings",
+    "spike_records",
     "steps",
     "tokens",
     "with_loss_name",

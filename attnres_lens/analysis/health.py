@@ -1,11 +1,10 @@
 """What is wrong with a run, in plain sentences."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import fields
 
 import numpy as np
 import xarray as xr
-from numpy.lib.stride_tricks import sliding_window_view
 
 from attnres_lens.analysis.evaluation import spread_out
 from attnres_lens.analysis.losses import loss_names
@@ -13,6 +12,8 @@ from attnres_lens.analysis.massive import massive_activation
 from attnres_lens.analysis.regrouping import visible
 from attnres_lens.analysis.run_history import Finding, RunHistory, at_step_text
 from attnres_lens.analysis.selection import Data, Run, attributes, by_name, logged
+from attnres_lens.analysis.spike_verdict import first_non_finite
+from attnres_lens.analysis.spikes import spike_findings
 from attnres_lens.schema import Status, listed
 
 #: No reader gets this share of its input from an unread source.
@@ -24,8 +25,6 @@ STUCK, TRAINED = 0.01, 100
 #: A median RMS runs away above `HUGE`. Above `LARGE`, it does if it grew `GROWN` times in the run's later half, or is
 #: `APART` times that of the median sublayer.
 HUGE, LARGE, GROWN, APART = 1e4, 100, 10, 100
-#: A spike is this many times the median of the `WINDOW` values before it, of which there are at least `WARM`.
-SPIKE, WINDOW, WARM = 50, 20, 5
 
 #: The most records that are read of a variable with a value per source, and of a matrix.
 VECTORS, MATRICES = 2048, 5
@@ -49,19 +48,32 @@ def findings(data: Data, step: int | None = None) -> xr.Dataset:
 
 def _of_run(run: Run, step: int | None) -> Iterator[Finding]:
     history = RunHistory.of(run, step)
-    yield from _logged_spikes(run, step)
+    places = spread_out(0 if history is None else len(history.steps), VECTORS)
+    yield from spike_findings(run, history, places, step)
+    yield from _non_finite(run, history, step)
     if history is None:
-        yield from _logged_non_finite(run, step)
         return
-    recorded = _non_finite_output(history) or _non_finite_input(history) or _infinite_gradient(history)
+    for check in (_unexplained, _runaway, massive_activation, _unread, _collapsed, _stuck):
+        yield from check(history)
+
+
+def _non_finite(run: Run, history: RunHistory | None, step: int | None) -> Iterator[Finding]:
+    recorded = None
+    if history is not None:
+        recorded = _non_finite_output(history) or _non_finite_input(history) or _infinite_gradient(history)
+    watched = first_non_finite(run, step)
+    # A watched step is the very first, unless a record is earlier, or is of that step and can say more.
+    if watched is not None and (recorded is None or watched.step < recorded.step + bool(watched.where)):
+        yield from (finding for finding in _logged_non_finite(run, step) if finding.step < watched.step)
+        yield watched
+        return
+    record_steps = np.zeros(0) if history is None else history.steps
     for finding in _logged_non_finite(run, step):
         # A record also says where the trouble began. A bad loss before a sound record is other trouble.
-        if recorded is None or ((finding.step <= history.steps) & (history.steps < recorded.step)).any():
+        if recorded is None or ((finding.step <= record_steps) & (record_steps < recorded.step)).any():
             yield finding
     if recorded is not None:
         yield recorded
-    for check in (_unexplained, _runaway, massive_activation, _recorded_spikes, _unread, _collapsed, _stuck):
-        yield from check(history)
 
 
 def _non_finite_output(history: RunHistory) -> Finding | None:
@@ -196,51 +208,6 @@ def _runaway(history: RunHistory) -> Iterator[Finding]:
         where, when = history.sources[top], at_step_text(steps[last])
         text = f"The output of {where} has run away: its median RMS is {size:.3g}{when}, {', '.join(reasons)}."
         yield Finding("runaway_magnitude", steps[last], where, size, text)
-
-
-def _spike(values: np.ndarray, steps: np.ndarray, what: str, culprit: Callable[[int], str]) -> Iterator[Finding]:
-    """Yield the worst spike of a series, if it has any. `culprit` names the part that caused the one at a place."""
-    known = np.flatnonzero(np.isfinite(values) & (values > 0))
-    if len(known) <= WARM:
-        return
-    series = values[known]
-    usual = [np.median(series[:end]) for end in range(WARM, min(WINDOW, len(series)))]
-    if len(series) > WINDOW:
-        usual = [*usual, *np.median(sliding_window_view(series[:-1], WINDOW), axis=1)]
-    ratios = series[WARM:] / usual
-    count = int((ratios > SPIKE).sum())
-    if count:
-        place, ratio = int(known[WARM + ratios.argmax()]), ratios.max()
-        where, when = culprit(place), at_step_text(steps[place])
-        most = f", most of it in {'the head' if where == 'head' else where}" if where else ""
-        others = f" It is the worst of {count} above {SPIKE}×." if count > 1 else ""
-        text = f"{what} spiked to {values[place]:.3g}{when}, {ratio:,.0f}× its recent median{most}.{others}"
-        yield Finding("gradient_spike", steps[place], where, ratio, text)
-
-
-def _recorded_spikes(history: RunHistory) -> Iterator[Finding]:
-    places = spread_out(len(history.steps), VECTORS)
-    by_source, head, whole = history.gradient_norms(places)
-    squares = np.nan_to_num(np.c_[by_source, head], posinf=np.inf) ** 2
-    of_sources = squares[:, :-1].sum(axis=1) ** 0.5
-    parts, lacks_whole = np.append(history.sources, "head"), np.isnan(whole)
-
-    def culprit(row: int) -> str:
-        norm = of_sources[row] if lacks_whole[row] else whole[row]
-        return str(parts[squares[row].argmax()]) if squares[row].max() > norm**2 / 2 else ""
-
-    steps = history.steps[places]
-    # Older records lack the whole model's norm. They are judged apart, since the two norms do not compare.
-    older = "The gradient's norm over the embedding and the sublayers (without an untied head, norms and queries)"
-    yield from _spike(np.where(lacks_whole, of_sources, np.nan), steps, older, culprit)
-    yield from _spike(whole, steps, "The gradient's norm", culprit)
-
-
-def _logged_spikes(run: Run, step: int | None) -> Iterator[Finding]:
-    for name, values in logged(run).items():
-        if name.lower().endswith("grad_norm"):
-            so_far = values.sel(step=slice(None, step))
-            yield from _spike(so_far.values, so_far["step"].values, f"The logged {name}", lambda _: "")
 
 
 def _unexplained(history: RunHistory) -> Iterator[Finding]:

@@ -53,6 +53,12 @@ def is_held_out(name: str) -> bool:
     return bool(_words(name) & HELD_OUT_WORDS)
 
 
+def is_training_loss(name: str) -> bool:
+    """Return whether a scalar's name plainly says that it is the whole loss of the training batch."""
+    words = _words(name)
+    return "loss" in words and words <= PLAIN_WORDS and not is_held_out(name) and _is_whole_loss(name)
+
+
 def _is_whole_loss(name: str) -> bool:
     words = _words(name)
     is_entropy_bonus = "entropy" in words and "cross" not in words

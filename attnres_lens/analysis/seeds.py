@@ -14,7 +14,7 @@ from attnres_lens.errors import InputError
 Groups = Mapping[str, Sequence[str]]
 
 #: Settings that say how a training is watched or saved. They do not change the weights, so seeds may differ in them.
-PACING = ("every", "checkpoint_every", "per_token")
+PACING = ("every", "checkpoint_every", "per_token", "spikes")
 _SEED = re.compile(r"(^|[._])seed$")
 
 

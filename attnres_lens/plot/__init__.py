@@ -8,6 +8,7 @@ from attnres_lens.plot.matrices import later_effects
 from attnres_lens.plot.positions import by_position
 from attnres_lens.plot.printing import save
 from attnres_lens.plot.profiles import dilution, dynamics, gradients, profile
+from attnres_lens.plot.spikes import every_step, spike
 from attnres_lens.plot.studies import costs, scaling, scorecard
 from attnres_lens.plot.theme import run_colors, seed_colors
 from attnres_lens.plot.timelines import depth_by_step
@@ -25,6 +26,7 @@ __all__ = [
     "dilution",
     "drift",
     "dynamics",
+    "every_step",
     "gradients",
     "heatmap",
     "history",
@@ -38,6 +40,7 @@ __all__ = [
     "scaling",
     "scorecard",
     "seed_colors",
+    "spike",
     "text",
     "token_matrix",
     "weight_against_effect",

@@ -205,7 +205,7 @@ def _draw(
     """Draw one line, thinned to about `points`, and return the values that were drawn."""
     if along not in ("step", "tokens_seen"):
         raise InputError(f"along must be step or tokens_seen; got {along!r}.")
-    line = replace(line, values=line.values.isel(step=_thinned(line.values["mean"].values, points)))
+    line = replace(line, values=line.values.isel(step=thinned(line.values["mean"].values, points)))
     x = line.values["step"].values
     if along == "tokens_seen":
         x = _tokens_seen(line, x)
@@ -220,7 +220,7 @@ def _draw(
     return line.values["mean"].values.astype(float)
 
 
-def _thinned(values: np.ndarray, points: int) -> np.ndarray:
+def thinned(values: np.ndarray, points: int) -> np.ndarray:
     """Return the places of each stretch's least and greatest point, so that spikes survive, and of the two ends."""
     if values.size <= points:
         return np.arange(values.size)

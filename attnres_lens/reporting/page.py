@@ -56,7 +56,7 @@ def _page(runs: Mapping[str, Run], step: int | None) -> Iterator[str]:
         runs=list(overview.table(described, runs).values()),
         colors=figures.colors,
         caveats=analysis.caveats(runs),
-        findings=analysis.findings(runs, step).to_dataframe().to_dict("records"),
+        findings=figures.findings.to_dict("records"),
         card=None if figures.card is None else overview.claims(figures.card),
         sections=sections,
         figures=drawn,
@@ -76,11 +76,13 @@ class ReportFigures:
         self.colors = plot.seed_colors(analysis.group_seeds(oldest_first(runs)))
         self.with_alpha = {name: runs[name] for name, record in self.records.items() if "alpha" in record}
         self.card: xr.Dataset | None = analysis.scorecard(runs, step) if self.with_alpha else None
+        self.findings = analysis.findings(runs, step).to_dataframe()
         self.bands = sections.BANDS if len(self.groups) < len(runs) else ""
 
     def in_order(self) -> CaptionedFigures:
         """Yield every figure of the page, from the top."""
         has_steps = _has_steps(self.runs)
+        yield from self._spikes()
         if self.card is not None and self.card["value"].count():
             by_group = {label: self.colors[members[0]] for label, members in self.groups.items()}
             yield sections.CLAIMS_TO_SCALE, plot.scorecard(self.card, colors=by_group)
@@ -98,6 +100,11 @@ class ReportFigures:
         """Return the seeds and the colours for a figure of these runs."""
         seeds = {label: [name for name in members if name in runs] for label, members in self.groups.items()}
         return {"seeds": seeds, "colors": self.colors}
+
+    def _spikes(self) -> CaptionedFigures:
+        spikes = self.findings[self.findings["kind"] == "loss_spike"].sort_values("value", ascending=False)
+        for spike in spikes.drop_duplicates("run").head(MAX_HEATMAPS).itertuples():
+            yield _of(sections.SPIKE, spike.run), plot.spike({spike.run: self.runs[spike.run]}, int(spike.step))
 
     def _heatmaps(self) -> CaptionedFigures:
         recorded = [[name for name in members if name in self.records] for members in self.groups.values()]

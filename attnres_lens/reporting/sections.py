@@ -19,7 +19,7 @@ BANDS = "A band is the range over seeds."
 SAME_TEXT = "Losses compare only on the same text and tokenizer."
 NO_FINDINGS = (
     "None. The checks look for non-finite values, unexplained readers, runaway magnitudes, massive activations, "
-    "gradient spikes, unread sources, collapsed readers, and weights that never left uniform."
+    "loss spikes, gradient spikes, unread sources, collapsed readers, and weights that never left uniform."
 )
 
 CLAIMS = Section(
@@ -30,6 +30,11 @@ CLAIMS_TO_SCALE = Section(
     "The claims, to scale", "A claim holds if its whole bar is right of 0, and does not if all of it is left."
 )
 LOSS = Section("Loss", SAME_TEXT)
+SPIKE = Section(
+    "Loss spike",
+    "The steps around this run's largest spike. A blue cell is a part whose gradient or update is far above its own "
+    "level before. Weights that are to blame jump first, and the loss follows a step later.",
+)
 DYNAMICS = Section(
     "Training dynamics",
     "The paper's three panels. It claims that AttnRes lowers the loss, bounds outputs and evens out gradients. "

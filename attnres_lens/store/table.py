@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from attnres_lens.spike_schema import STEPS
 from attnres_lens.store.array import StoredArray, array_metadata, is_text
 from attnres_lens.store.locations import listing, remove, sync, write_file
 from attnres_lens.store.remote import RemotePath
@@ -19,6 +20,8 @@ from attnres_lens.store.root import METADATA, Snapshot
 # Small chunks make a long run slow to open, and large ones make each append rewrite much.
 CHUNK_BYTES = 2**18
 CHUNK_ROWS = 4096
+#: What has a row for every step is written many rows at a time, so its chunks are larger.
+LONG_CHUNK_BYTES, LONG_CHUNK_ROWS = 2**20, 2**16
 GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
 
 #: Asking a store before each array whether the run is still ours would double the requests of a write.
@@ -156,7 +159,11 @@ class Table:
         chunk_shape = shape
         if "step" in column.dims:
             row_bytes = max(1, 8 * math.prod(shape[1:]))
-            chunk_shape = (min(CHUNK_ROWS, CHUNK_BYTES // row_bytes), *shape[1:])
+            # Opening a run reads all its steps, so those of a watched run's scalars are kept in few chunks too.
+            is_read_at_opening = (self.name, name) == ("scalars", "step") and self._snapshot.attrs.get("spikes")
+            is_long = self.name == STEPS or is_read_at_opening
+            most_rows, most_bytes = (LONG_CHUNK_ROWS, LONG_CHUNK_BYTES) if is_long else (CHUNK_ROWS, CHUNK_BYTES)
+            chunk_shape = (min(most_rows, most_bytes // row_bytes), *shape[1:])
             if self.length and not is_text(dtype) and dtype.kind != "f":
                 dtype = np.dtype(float)  # the earlier rows must read as NaN, and not as -1 or False
         metadata = array_metadata(dtype, dict(zip(column.dims, shape, strict=True)), chunk_shape, column.attrs)

@@ -63,6 +63,8 @@ class TrainConfig:
     """Record, and take the held-out loss, every this many steps."""
     per_token: bool = False
     """Also keep each token's mixing, of a probe that is cut to about 256 tokens."""
+    spikes: bool = False
+    """Watch every step, so that a spike of the loss can be traced to a sublayer or a batch."""
     held_out_sequences: int = 64
     """The held-out loss is the mean over at most this many sequences."""
     checkpoint_every: int = 250

@@ -17,7 +17,7 @@ from attnres_lens.training.state import checkpoints_of
 from attnres_lens.training.tuning import Tuning
 
 #: These settings change no weight and no loss, so a resumed run may differ in them.
-INCIDENTAL = ("every", "checkpoint_every", "text", "tokenizer")
+INCIDENTAL = ("every", "checkpoint_every", "spikes", "text", "tokenizer")
 
 
 @dataclass(frozen=True)

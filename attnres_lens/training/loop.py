@@ -81,11 +81,12 @@ def train(
             with recorder.step(step, tokens_seen=step * config.batch_size * config.seq_len, force=is_last):
                 loss = batch_loss(parallel_model, own_share, config)
                 loss.backward()
-            if n_ranks > 1:
-                loss = loss.detach() / n_ranks
-                dist.all_reduce(loss)
+                if n_ranks > 1:
+                    loss = loss.detach() / n_ranks
+                    dist.all_reduce(loss)
+                recorder.log(step, loss=loss)  # inside the step, where all ranks can agree that it is a spike
             grad_norm = nn.utils.clip_grad_norm_(model.parameters(), config.clip)
-            recorder.log(step, loss=loss, lr=_learning_rate(config.lr, config.steps, step), grad_norm=grad_norm)
+            recorder.log(step, lr=_learning_rate(config.lr, config.steps, step), grad_norm=grad_norm)
             if not is_last:
                 for group in optimizer.param_groups:
                     group["lr"] = _learning_rate(group["peak_lr"], config.steps, step)
@@ -109,6 +110,8 @@ def _make_recorder(job: TrainingJob, model: nn.Module, held_out_tokens: TokenSeq
         config=job.settings() | dict(job.notes),
         probe=probe,
         per_token=config.per_token,
+        spikes=config.spikes,
+        tokenizer=job.corpus.tokenizer,
         tokens=SOLVED_TOKENS,
     )
 

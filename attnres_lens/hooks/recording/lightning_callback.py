@@ -38,7 +38,7 @@ class LightningCallback(*_BASES):  # type: ignore[misc]
 
     def __init__(self, path: PathLike, every: int = 100, *, model: str | None = None, **options: Any) -> None:
         self._session = TrainerSession(path, every, options)
-        self._model_name = model
+        self._model_name, self._watches_spikes = model, bool(options.get("spikes"))
         self._n_optimizers = 1
         self._step = 0
         self._global_step = 0
@@ -73,6 +73,14 @@ class LightningCallback(*_BASES):  # type: ignore[misc]
     def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
         """Enter the step, unless an earlier micro-batch has."""
         self._session.begin_step(self._step)
+
+    def on_before_backward(self, trainer: Any, module: nn.Module, loss: Any) -> None:
+        """Log the step's loss so far, if spikes are looked for. The batch's end would be after the update."""
+        if not self._watches_spikes or not trainer.lightning_module.automatic_optimization:
+            return
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        loss = loss.detach() if scaler is None else loss.detach() / scaler.scale(loss.new_ones(()).float())
+        self._session.log(self._step, {"loss": sum(self._losses) + loss})
 
     def on_before_optimizer_step(self, *_: Any, **__: Any) -> None:
         """Leave the step, unless another optimizer's passes may follow."""

@@ -66,6 +66,8 @@ class PassMeasurer:
         self.conversation = conversation
         self._tokens = SharedTokens(model.layout, conversation, model.options.seed)
         self._model, self._scale, self._by_replay, self._hooks = model, scale, by_replay, hooks
+        # It is asked now, since a model that is being watched for spikes looks compiled.
+        self._has_compiled_modules = by_replay and compiling.has_compiled_modules(model.module)
         self._collector: Collector | None = None
         self._versions: dict[TrainingPass, list[int]] = {}
 
@@ -136,7 +138,7 @@ class PassMeasurer:
         model = self._model
         arguments = self._collector, self.wired.embedding, training_pass.mask, self._scale
         # Compiled FlexAttention needs no score matrix, so it stays compiled unless a module around it is.
-        if model.replays_compiled and not model.compiled_wrappers and not compiling.has_compiled_modules(model.module):
+        if model.replays_compiled and not model.compiled_wrappers and not self._has_compiled_modules:
             try:
                 return replay.run(*arguments, compiled=True)
             except WiringError:

@@ -70,6 +70,10 @@ class Ranks:
         """End the making of the recorder. From now on there are only conversations, also with these further ranks."""
         self._mailbox.connect(self._group, peers)
 
+    def expect(self, step: int, part: str) -> Conversation:
+        """Open a conversation about the step that the loop is coming to, whether that is recorded or not."""
+        return self._mailbox.expect(step, part)
+
     def pass_by(self, step: int) -> None:
         """Note that the loop has come to a step that this rank does not record."""
         if self.count > 1:

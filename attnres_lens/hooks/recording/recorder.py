@@ -30,6 +30,7 @@ from attnres_lens.hooks.recording.ranks import Ranks, Turn
 from attnres_lens.hooks.recording.record_builder import RecordBuilder
 from attnres_lens.hooks.recording.repeated_step import RepeatedStep
 from attnres_lens.hooks.recording.run_feed import OnRecord, RunFeed
+from attnres_lens.hooks.recording.spikes.watcher import SpikeWatcher
 from attnres_lens.hooks.recording.step_masks import StepMasks
 from attnres_lens.hooks.recording.step_order import StepOrder
 from attnres_lens.hooks.recording.step_report import StepReport
@@ -71,6 +72,9 @@ class Recorder:
         loss_name: Which of the logged scalars is the training loss, if its name does not say so.
         replay: Put no hook inside the training's passes, and measure by running them again. By default this is done
             where running eagerly is unsafe: with FlexAttention, and with CUDA graphs.
+        spikes: Also watch every step, so that a loss spike can be explained: store the size of each part's gradient
+            and update, and take a record of the batch at which the loss jumps. Each step then waits for the device.
+        spike_text: Keep the text of the sequences and tokens of such a batch whose loss was highest.
         per_token, tokenizer, grads, tokens, seed, loss, wiring, statistics, stack: As in `capture`. `loss` is the
             probe's.
     """
@@ -93,6 +97,8 @@ class Recorder:
         mesh: Any = None,
         loss_name: str | None = None,
         replay: bool | None = None,
+        spikes: bool = False,
+        spike_text: bool = True,
         per_token: bool = False,
         tokenizer: Any = None,
         grads: bool = True,
@@ -129,7 +135,7 @@ class Recorder:
         try:
             refusals.require_same_options(ranks.each(lambda: {"every": every, "tokens": tokens, "seed": seed}))
             self._model = watched = WatchedModel(given, options, probe, wiring, stack, replay, ranks, mesh)
-            attrs = _run_attributes(watched, every, config, loss_name)
+            attrs = _run_attributes(watched, every, config, loss_name) | ({"spikes": True} if spikes else {})
             if background is None:
                 background = device_of(watched.module).type != "cpu" or "://" in str(path) or ranks.count > 1
             wiring = watched.declared_wiring
@@ -140,6 +146,7 @@ class Recorder:
             ranks.close()
             raise
         ranks.connect(watched.layout.peers)
+        self._spikes = SpikeWatcher(watched, ranks, self._feed, loss_name, spike_text) if spikes else None
         self._cancel_end_at_exit = at_exit(partial(self._end, "interrupted"))
 
     @contextmanager
@@ -165,6 +172,20 @@ class Recorder:
         step = self._admit(step)
         repeat = RepeatedStep() if self._may_be_second_try(step) else None
         is_due = self._begin(step, is_due=force or step % self._every == 0, may_repeat=repeat is not None)
+        spikes = nullcontext(nullcontext()) if self._spikes is None else self._spikes.step(step, mask, self._loss_scale)
+        with spikes as around_passes, self._framed(step, is_due, repeat, mask, tokens_seen), around_passes:
+            yield
+
+    @contextmanager
+    def _framed(
+        self,
+        step: int,
+        is_due: bool,
+        repeat: RepeatedStep | None,
+        mask: Tensor | Sequence[Tensor] | None,
+        tokens_seen: float | None,
+    ) -> Iterator[None]:
+        """Keep account of a step, and record it if it is due."""
         if not is_due:
             self._ranks.pass_by(step)
             yield
@@ -195,11 +216,16 @@ class Recorder:
     def log(self, step: int, /, **scalars: Any) -> None:
         """Store scalars under a step, without waiting for the device. Only rank 0's are kept.
 
+        With `spikes=True` it does wait for a loss that is logged after its step, to see whether that is a spike.
+
         Args:
             step: The step that they belong to.
             scalars: Numbers or one-value tensors, by name.
         """
-        self._feed.log(self._admit(step), scalars)
+        step = self._admit(step)
+        self._feed.log(step, scalars)
+        if self._spikes is not None:
+            self._spikes.see_logged(step, scalars)
 
     def flush(self) -> None:
         """Send the scalars logged so far on their way to the run. It also happens with each record, and every 5 s."""
@@ -309,6 +335,8 @@ class Recorder:
         self._cancel_end_at_exit()
         attrs = {}
         try:
+            if self._spikes is not None:
+                self._spikes.close()
             if state == "finished":
                 self._give_up_on_unfinished()
                 attrs = self._final_weights()

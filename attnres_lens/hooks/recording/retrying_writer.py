@@ -9,6 +9,7 @@ import xarray as xr
 from attnres_lens.errors import InputError
 from attnres_lens.schema import listed
 from attnres_lens.store import RunWriter, UnreachableError, expect_write
+from attnres_lens.store.spikes import WaitingSpikes
 
 #: At most this many records and this many logged values wait in memory, besides as many that are being written.
 MAX_WAITING = 16
@@ -36,6 +37,8 @@ class RetryingWriter:
 
     def __init__(self, writer: RunWriter, tell: Callable[[str, str], None]) -> None:
         self.writer = writer
+        self.spikes = WaitingSpikes()
+        """What `spikes=True` has for the run. It goes with the next write."""
         self._tell = tell
         self._queue_lock = threading.RLock()  # never held while the run is written
         self._records: Records = {}
@@ -102,11 +105,11 @@ class RetryingWriter:
 
     def close(self, state: str | None) -> None:
         """Try to write what is queued, warn of what is lost, and mark the run with `state`."""
-        if self._scalars:
+        if self._scalars or self.spikes:
             self._awaits_replacement = False
         self._final_state = state
         if self._thread is None:
-            if self._scalars or self._records:
+            if self._scalars or self._records or self.spikes:
                 self._try_writing()
             self._end_run()
             return
@@ -137,7 +140,7 @@ class RetryingWriter:
                 for keep in promises:
                     keep()
         last_try = time.monotonic() + CLOSE_SECONDS / 2  # the other half is for marking the run
-        while (self._scalars or self._records) and not self._must_leave_run_alone:
+        while (self._scalars or self._records or self.spikes) and not self._must_leave_run_alone:
             is_worth_retrying = self._try_writing()
             if not is_worth_retrying or time.monotonic() > last_try:
                 break
@@ -179,6 +182,7 @@ class RetryingWriter:
                 writer.append(step, record)
                 self._steps_in_doubt.add(step)
                 self._last_progress = time.monotonic()
+        forget_spikes = self.spikes.write(writer)
         too_late = writer.log(scalars)
         if too_late:
             left_out = f"{too_late[0]}: {scalars[too_late[0]]}"
@@ -186,6 +190,7 @@ class RetryingWriter:
         self._note_what_is_missing()
         writer.attrs["state"] = "running"
         writer.commit()
+        forget_spikes()
         self._steps_in_doubt.clear()
         self._last_progress = time.monotonic()
 

@@ -20,6 +20,7 @@ from attnres_lens.hooks.recording.record_builder import RecordBuilder
 from attnres_lens.hooks.recording.step_order import StepPlace
 from attnres_lens.hooks.recording.step_report import StepReport
 from attnres_lens.store import expect_write
+from attnres_lens.store.spikes import StepRow
 
 OnRecord = Callable[[int, dict[str, float]], Any]
 ScalarArrival = Callable[[], Mapping[int, Mapping[str, float]]]
@@ -81,6 +82,19 @@ class RunFeed:
         self._logbook.add(step, scalars, keep=self._ranks.writes)
         if self._logbook.is_due:
             self.flush(but_newest=True)  # the newest step waits, so that the one before it can still be logged
+
+    def add_step(self, row: StepRow) -> None:
+        """On the writing rank, keep a step's row. It is written with the scalars."""
+        assert self._builder is not None
+        self._builder.writer.spikes.rows.append(row)
+        if self._logbook.is_due:
+            self.flush(but_newest=True)
+
+    def add_spike(self, step: int, record: xr.Dataset) -> None:
+        """On the writing rank, have the record of a spike written now, since the training may not last."""
+        assert self._builder is not None
+        self._builder.writer.spikes.records[step] = record
+        self.flush(but_newest=True)
 
     def flush(self, but_newest: bool = False) -> None:
         """Hand the waiting scalars to the writing thread, and never wait for it."""

@@ -87,6 +87,13 @@ class Mailbox:
             self._settle()
         return [Conversation(self, subject) for subject in subjects]
 
+    def expect(self, step: int, part: str) -> "Conversation":
+        """Open one more conversation about the step that is entered next."""
+        with self._changed:
+            subject = Subject(step, self._reached[1] + 1 if step == self._reached[0] else 0, part)
+            self._open.add(subject)
+        return Conversation(self, subject)
+
     def leave(self, patience: float | None = None) -> None:
         """Note that no more steps will come. With `patience`, all waiting ends within that many seconds."""
         with self._changed:

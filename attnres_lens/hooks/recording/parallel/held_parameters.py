@@ -116,6 +116,10 @@ class HeldParameters:
         self._in_queries = {self._vectors[name][0] for name in query_names}
         self.copy_vectors()
 
+    def groups_of(self, key: Hashable) -> tuple[int, ...]:
+        """Return the sources that a parameter belongs to, in order, and then `HEAD` if it is the output layer's."""
+        return self._groups[key]
+
     def copy_vectors(self) -> None:
         """Copy the named vectors, so that they are still there when the optimizer has moved."""
         pieces = {key: self._engine.weight(key) for key, _ in self._vectors.values()}
