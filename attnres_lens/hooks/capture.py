@@ -29,6 +29,10 @@ from attnres_lens.hooks.measure.patches import PatchGrid
 from attnres_lens.hooks.measure.probing import probe
 from attnres_lens.hooks.measure.statistics import OwnStatistics, StatisticTable
 from attnres_lens.hooks.measure.transfer import value_to_host
+from attnres_lens.schema import listed
+
+#: The layers of these packages have no backward pass.
+NO_BACKWARD = ("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized")
 
 
 @torch.inference_mode(False)
@@ -86,7 +90,7 @@ def capture(
     options = MeasureOptions(
         per_token=per_token,
         tokenizer=tokenizer,
-        grads=grads and has_loss,
+        grads=grads and has_loss and _passes_gradients(model),
         tokens=tokens,
         seed=seed,
         loss=loss,
@@ -138,6 +142,15 @@ def find_wiring(
     model = unwrap(model)
     wiring = declared(model, wiring)
     return _resolved(model, prepare(model, inputs, tokenizer).call, wiring, stack)
+
+
+def _passes_gradients(model: nn.Module) -> bool:
+    """Return whether gradients go through all layers, and warn if not. They would be finite, and lack a part."""
+    blocking = [name for name, module in model.named_modules() if type(module).__module__.startswith(NO_BACKWARD)]
+    if blocking:
+        message = f"No gradient goes through the quantised layers {listed(blocking)}, so all gradients are NaN."
+        warnings.warn(f"{message} Pass grads=False to leave them out.", LensWarning, stacklevel=4)
+    return not blocking
 
 
 def _resolved(model: nn.Module, call: Call, wiring: Wiring | None, stack: str | None) -> Wiring:

@@ -3,6 +3,7 @@
 import copy
 import sys
 import weakref
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -426,3 +427,24 @@ def test_the_older_precision_switch_can_be_read_inside_and_comes_back(matmul, pr
     trace(Stack(lambda ids: inside.append((torch.get_float32_matmul_precision(), matmul.allow_tf32))), CALL)
     assert inside == [("highest", False)]
     assert (torch.get_float32_matmul_precision(), matmul.allow_tf32) == (precision, True)
+
+
+def wholly_offloaded(folder):
+    import accelerate
+
+    return accelerate.disk_offload(llama(), folder, execution_device="cpu")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*quantize_per_tensor", "ignore::FutureWarning")
+@pytest.mark.parametrize("make", [wholly_offloaded, with_torchao, dynamically_quantised])
+def test_a_capture_of_offloaded_and_quantised_weights_is_right_or_nan(make, tmp_path):
+    has_no_backward = make is dynamically_quantised
+    with pytest.warns(al.LensWarning, match="No gradient goes through") if has_no_backward else nullcontext():
+        record = al.capture(make(tmp_path), IDS, per_token=True)
+    plain = al.capture(llama(), IDS)
+    assert abs(record["output_rms"] / plain["output_rms"] - 1).max() < 0.1
+    if has_no_backward:
+        assert record["output_grad_rms"].isnull().all()
+    else:
+        assert abs(record["output_grad_rms"] / plain["output_grad_rms"] - 1).max(skipna=False) < 0.1

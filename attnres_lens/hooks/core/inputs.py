@@ -132,10 +132,10 @@ def _written_by(model: Any, call: Call, start: int) -> tuple[Tensor, Tensor]:
 def device_of(model: nn.Module) -> torch.device:
     """Return the device of the first parameter that is not offloaded, or else the one that accelerate computes on."""
     devices = [parameter.device for parameter in model.parameters()] or [torch.device("cpu")]
-    hook = vars(model).get("_hf_hook")
-    for part in getattr(hook, "hooks", [hook]):
-        if getattr(part, "execution_device", None) is not None:
-            devices.append(torch.device(part.execution_device))
+    attached = [module._hf_hook for module in model.modules() if "_hf_hook" in vars(module)]
+    for hook in (part for whole in attached for part in getattr(whole, "hooks", [whole])):
+        if getattr(hook, "execution_device", None) is not None:
+            devices.append(torch.device(hook.execution_device))
     return next((device for device in devices if device.type != "meta"), devices[0])
 
 

@@ -15,7 +15,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from attnres_lens.hooks.core import parameters
+from attnres_lens.hooks.core import parameters, sharding
 from attnres_lens.hooks.core.calls import pick
 from attnres_lens.hooks.core.inputs import vocabulary_size
 from attnres_lens.hooks.core.losses import logits_of
@@ -40,8 +40,14 @@ def watching_head(model: nn.Module, forward_pass: ForwardPass) -> Iterator[None]
         candidates = [module for module in linear if module.out_features >= least]
     with ExitStack() as hooks:
         for head in candidates:
+            if head.weight.is_meta or _is_quantised(head.weight):
+                continue  # the rows of an offloaded or quantised head cannot be read
             hooks.enter_context(head.register_forward_hook(Hook(partial(_see_head, model, forward_pass))))
         yield
+
+
+def _is_quantised(weight: Tensor) -> bool:
+    return hasattr(weight, "__tensor_flatten__") and not sharding.is_distributed(weight)
 
 
 def _see_head(model: nn.Module, forward_pass: ForwardPass, head: nn.Linear, args: tuple, output: Tensor) -> None:
