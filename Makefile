@@ -31,6 +31,8 @@ benchmarks: .venv/.installed-dev
 	$(BIN)/python benchmarks/discovery.py
 	$(BIN)/python benchmarks/ranks.py
 	$(BIN)/python benchmarks/corpus.py $(ARGS)
+	$(BIN)/python benchmarks/spikes.py $(ARGS)
+	$(BIN)/python benchmarks/spike_faults.py
 	$(BIN)/python benchmarks/data.py
 	$(BIN)/python benchmarks/dashboard.py
 

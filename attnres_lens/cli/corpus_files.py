@@ -8,7 +8,7 @@ import numpy as np
 
 from attnres_lens.errors import NotFoundError
 from attnres_lens.text import read_json_texts, read_lines, read_text
-from attnres_lens.training.data import TEXT, TOKEN_FILES, _kind_of, _main_files
+from attnres_lens.training.data import TEXT, TOKEN_FILES, kind_of_file, main_files
 from attnres_lens.training.token_files import open_token_file
 
 
@@ -23,7 +23,7 @@ def documents_at(path: Path, field: str, token_dtype: str | None, length: int) -
     """
     if not path.exists():
         raise NotFoundError(f"There is no file or folder at {path}.")
-    kind, files = _main_files(path) if path.is_dir() else (_kind_of(path), [path])
+    kind, files = main_files(path) if path.is_dir() else (kind_of_file(path), [path])
     for file in files:
         if kind == TOKEN_FILES:
             yield from _rows_of_ids(file, token_dtype, length)

@@ -53,7 +53,7 @@ class Corpus:
         config = config or DataConfig()
         if not path.exists():
             raise NotFoundError(f"There is no text file or folder at {path}.")
-        kind, files = _main_files(path) if path.is_dir() else (_kind_of(path), [path])
+        kind, files = main_files(path) if path.is_dir() else (kind_of_file(path), [path])
         tokenizer = _choose_tokenizer(config, tokenizer)
         if kind == TOKEN_FILES:
             tokens = TokenSequence(open_token_file(file, config.token_dtype) for file in files)
@@ -109,15 +109,15 @@ def _choose_tokenizer(config: DataConfig, default: Any) -> Any:
     return None if isinstance(tokenizer, ByteTokenizer) else tokenizer
 
 
-def _kind_of(file: Path) -> str:
+def kind_of_file(file: Path) -> str:
     return KIND_OF_SUFFIX.get(file.suffix.lower(), TEXT)
 
 
-def _main_files(folder: Path) -> tuple[str, list[Path]]:
+def main_files(folder: Path) -> tuple[str, list[Path]]:
     """Return the kind of file that fills most of a folder, and the files of that kind. Warn of the others."""
     files_of_kind: dict[str, list[Path]] = {TEXT: []}
     for file in _visible_files(folder):
-        files_of_kind.setdefault(_kind_of(file), []).append(file)
+        files_of_kind.setdefault(kind_of_file(file), []).append(file)
     files_of_kind[TEXT] = _readable(files_of_kind[TEXT])
     sizes = {kind: sum(file.stat().st_size for file in files) for kind, files in files_of_kind.items()}
     main_kind = max(sizes, key=lambda kind: sizes[kind])
