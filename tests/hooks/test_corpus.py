@@ -3,6 +3,7 @@
 import gc
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.stats
 import torch
@@ -214,3 +215,23 @@ def test_the_change_in_later_outputs_equals_plain_hooks(scheme):
     expected = np.r_[np.full(3, np.nan), change.mean((0, 1))[3:]]
     np.testing.assert_allclose(result["output_change"].sel(source="mlp.0"), expected, rtol=1e-4)
     np.testing.assert_array_equal(al.plot.later_effects(result).data[0].z, result["output_change"])
+
+
+def test_a_loss_of_one_value_counts_each_batch_by_its_tokens():
+    def masked_loss(logits, inputs):
+        targets = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+        return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), targets[:, 1:].flatten())
+
+    model, documents = ours(n_layers=1), [list(range(1, 13)), [5, 3, 9], [7, 7, 8, 2]]
+    own, default = (al.ablate(model, documents, batch_size=2, loss=loss) for loss in (masked_loss, None))
+    np.testing.assert_allclose(own["loss_change"], default["loss_change"], atol=1e-5)
+    assert own["loss_change_low"].isnull().all()
+    record = al.capture(model, documents, batch_size=2, loss=masked_loss)
+    assert record["loss"] == pytest.approx(float(default["loss"]), rel=1e-5)
+    assert record["contribution_low"].min() >= 0 and record["reader_cosine_high"].max() < 1 + 1e-6
+
+
+def test_a_table_is_refused_and_a_column_of_ids_is_one_sequence():
+    with pytest.raises(al.InputError, match="one column"):
+        al.capture(ours(), pd.DataFrame({"text": ["Some text."]}))
+    assert al.capture(ours(), pd.Series([1, 2, 3]))["n_tokens"] == 3

@@ -21,6 +21,7 @@ def folder(tmp_path_factory):
         ("the writer raises", [0, 2], [1], "On rank 0: The loop raised FloatingPointError"),
         ("a rank raises while others wait", [0, 2], [1], "On rank 1: The loop raised"),
         ("a far rank raises", [0, 2], [1], "On rank 3: The loop raised"),
+        ("one tries again", [1, 2], [0], "On rank 1: The loop raised"),
         ("all try again", [0, 1, 2], [], None),
         ("out of memory in discovery", [1, 2], [0], "(OutOfMemoryError: planted)"),
         ("out of memory before a probe", [1, 2], [0], "goes on. On rank 1: WiringError"),

@@ -59,6 +59,15 @@ def all_try_again(path):
         train(model, rec, steps=[0, 0, 1, 2], after_backward=fail_once)
 
 
+def one_tries_again(path):
+    model = sharded()
+    with al.Recorder(model, path, every=1, wiring=whole_wiring()) as rec:
+        if dist.get_rank():
+            with suppress(FloatingPointError), rec.step(0):
+                raise FloatingPointError
+        train(model, rec)
+
+
 def fails_in_discovery(error, path, **options):
     model, failures = sharded(), [error] * dist.get_rank()
 
@@ -161,6 +170,7 @@ CASES = {
     "the writer raises": (2, partial(raises_in_a_step, 0, 1, True)),
     "a rank raises while others wait": (2, partial(raises_in_a_step, 1, 1, False)),
     "a far rank raises": (4, partial(raises_in_a_step, 3, 1, True)),
+    "one tries again": (2, one_tries_again),
     "all try again": (2, all_try_again),
     "out of memory in discovery": (2, partial(fails_in_discovery, torch.OutOfMemoryError("planted"))),
     "out of memory before a probe": (2, partial(fails_in_discovery, MemoryError("planted"), probe=batch_of(0)[0])),

@@ -102,7 +102,7 @@ def _in_batches(prompts: Any, batch_size: int | None) -> Sequence[Any]:
     if batch_size is None:
         return [prompts]
     require_count("batch_size", batch_size)
-    is_list = isinstance(prompts, list | tuple) and not all(isinstance(row, int) for row in prompts)
+    is_list = isinstance(prompts, list | tuple) and not all(isinstance(row, int | np.integer) for row in prompts)
     if not is_list and getattr(prompts, "ndim", 0) < 2:
         return [prompts]
     return [prompts[start : start + batch_size] for start in range(0, len(prompts), batch_size)]

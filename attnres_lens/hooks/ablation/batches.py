@@ -18,6 +18,7 @@ from attnres_lens.hooks.ablation.passes import MixingEdit
 from attnres_lens.hooks.ablation.trials import AblationTrials, SequenceLoss
 from attnres_lens.hooks.core.losses import Batch
 from attnres_lens.hooks.core.wiring import Wiring
+from attnres_lens.hooks.measure.intervals import interval_over_documents
 
 SECONDS_BEFORE_PROGRESS_BAR = 5
 
@@ -116,9 +117,11 @@ class BatchTrials:
             counts.append(trials.counts)
             summed_loss += trials.summed_loss
             n_tokens += trials.n_tokens
-        all_counts = np.concatenate(counts)
+        all_counts, all_changes = np.concatenate(counts), np.concatenate(loss_changes, axis=1)
+        if not self.first.scores_each_sequence:  # batches are no units for an interval
+            all_counts, all_changes = all_counts.sum(keepdims=True), all_changes.sum(axis=1, keepdims=True)
         return Outcome(
-            loss_changes=[_mean_with_interval(changes, all_counts) for changes in np.concatenate(loss_changes, axis=1)],
+            loss_changes=[_mean_with_interval(changes, all_counts) for changes in all_changes],
             output_changes=output_changes / n_tokens,
             loss=summed_loss / float(all_counts.sum()),
             n_sequences=len(all_counts),
@@ -130,14 +133,8 @@ def _mean_with_interval(changes: np.ndarray, counts: np.ndarray) -> LossChange:
 
     The sequences are the independent units of the interval, and each counts by its tokens, as in the mean loss.
     """
-    from scipy.special import stdtrit
-
-    n_sequences = len(counts)
     mean = float(changes.sum() / counts.sum())
-    if n_sequences < 2 or not math.isfinite(mean):
+    if len(counts) < 2 or not math.isfinite(mean):
         return LossChange(mean)
-    residuals = changes - mean * counts
-    variance_of_sum = (residuals**2).sum() * n_sequences / (n_sequences - 1)
-    standard_error = np.sqrt(variance_of_sum) / counts.sum()
-    margin = float(stdtrit(n_sequences - 1, 0.975) * standard_error)
-    return LossChange(mean, mean - margin, mean + margin)
+    low, high = interval_over_documents(changes[:, None], counts[:, None])
+    return LossChange(mean, float(low[0]), float(high[0]))

@@ -40,6 +40,8 @@ class AblationTrials:
 
     def __init__(self, model: nn.Module, wiring: Wiring, batch: Batch, loss: SequenceLoss | None) -> None:
         self._model, self.wiring, self._batch, self._own_loss = model, wiring, batch, loss
+        self.scores_each_sequence = True
+        """False if the loss is one number for the whole batch."""
         self._is_real, self._in_float16 = _survey_stream(model, wiring, batch.call)
         self._wiring_to_edit_embedding = tap_embedding_where_made(model, wiring, batch.call)
         self.reader_states: list[ReaderState] = []
@@ -133,7 +135,14 @@ class AblationTrials:
         else:
             losses = default_loss(output, batch)
         sums = losses.flatten()
-        return sums, torch.ones_like(sums)
+        self.scores_each_sequence = losses.ndim > 0 and len(sums) == batch.call.batch
+        if self.scores_each_sequence:
+            return sums, torch.ones_like(sums)
+        # Among the batches of a corpus, such a loss counts by its tokens.
+        n_targets = 0 if batch.targets is None else int((batch.targets != IGNORED).sum())
+        sums = sums if sums.device.type == "mps" else sums.double()
+        counts = torch.full_like(sums, n_targets or int(self._is_real.sum()))
+        return sums * counts, counts
 
     def _predicts_next_token(self) -> bool:
         """Return whether the labels, if there are any, are each token's successor."""

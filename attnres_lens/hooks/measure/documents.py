@@ -5,10 +5,12 @@ import pickle
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from attnres_lens.errors import InputError, require_count
@@ -31,6 +33,7 @@ def is_corpus(inputs: Any, batch_size: int | None, max_length: int | None) -> bo
     if batch_size is not None or max_length is not None:
         return True
     is_one_batch = isinstance(inputs, str | bytes | list | tuple | range | Mapping | Tensor | np.ndarray)
+    is_one_batch |= getattr(getattr(inputs, "dtype", None), "kind", "O") in "iuf"  # as a pandas Series of ids is
     return not is_one_batch and (isinstance(inputs, Iterable) or _is_indexed(inputs))
 
 
@@ -43,6 +46,8 @@ def checked_documents(documents: Any) -> Iterator[Document]:
     """Yield each document as a text or a list of ids, and raise an error for anything else or for none at all."""
     if isinstance(documents, str):
         documents = [documents]
+    if hasattr(documents, "columns"):  # iterating over a table gives the names of its columns
+        raise InputError('The corpus is a table. Give one column, as in table["text"].')
     if isinstance(documents, Mapping | bytes) or not (isinstance(documents, Iterable) or _is_indexed(documents)):
         raise InputError(f"A corpus must be an iterable of texts or of lists of ids; got {type(documents).__name__}.")
     number = -1
@@ -120,7 +125,7 @@ class CorpusBatches:
         self._n_documents, self._n_cut, self._excerpt = 0, 0, ""
         self._digest = hashlib.blake2b(digest_size=8)
         self.first_ids = self._read()
-        self.first = prepare(model, self.first_ids)
+        self.first = self._prepared(self.first_ids)
 
     def __iter__(self) -> Iterator[Batch]:
         from tqdm.auto import tqdm  # the light install captures single inputs without it
@@ -130,8 +135,15 @@ class CorpusBatches:
             yield self.first
             bar.update(len(self.first_ids))
             for rows in iter(self._read, []):
-                yield prepare(self._model, rows)
+                yield self._prepared(rows)
                 bar.update(len(rows))
+
+    def _prepared(self, rows: list[list[int]]) -> Batch:
+        """Give a user's loss every batch in the same form, whether it needed padding or not."""
+        batch = prepare(self._model, rows)
+        if isinstance(batch.given, Tensor):
+            return replace(batch, given={"input_ids": batch.given, "attention_mask": torch.ones_like(batch.given)})
+        return batch
 
     def describe(self) -> dict[str, Any]:
         """Return what a record says about the documents that have been read. The digest is that of one large batch."""

@@ -17,6 +17,13 @@ from attnres_lens.schema import POSITION_STARTS, SAMPLED_BY_POSITION
 #: What is measured of one reader or one source at each sampled token, by the name of the variable that is its mean.
 TokenRows = dict[str, Float[np.ndarray, "token ..."]]
 
+#: No end of an interval lies beyond what its quantity can be.
+RANGES = {
+    **dict.fromkeys(("alpha", "alpha_max"), (0.0, 1.0)),
+    **dict.fromkeys(("contribution", "write_ratio"), (0.0, np.inf)),
+    **dict.fromkeys(("source_cosine", "reader_cosine", "write_cosine"), (-1.0, 1.0)),
+}
+
 
 def sample_variables(
     measurement: Measurement, order: np.ndarray, options: MeasureOptions, n_tokens: int
@@ -99,7 +106,8 @@ class _SampleMeans:
         for name, values in tokens.items():
             variables[name] = mean = _mean(values[counted])
             if self._documents is not None:
-                low, high = (np.where(np.isnan(mean), np.nan, end) for end in self._documents.interval(values))
+                ends = np.clip(self._documents.interval(values), *RANGES.get(name, (-np.inf, np.inf)))
+                low, high = np.where(np.isnan(mean), np.nan, [np.minimum(ends[0], mean), np.maximum(ends[1], mean)])
                 variables |= {f"{name}_low": low, f"{name}_high": high}
             if self._by_document and name in SAMPLED_BY_POSITION:
                 by_position = np.full((len(POSITION_STARTS), *values.shape[1:]), np.nan)

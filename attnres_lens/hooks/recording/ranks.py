@@ -83,6 +83,10 @@ class Ranks:
         """Note that the loop has come to a step that this rank records."""
         return Turn(*self._mailbox.enter(step, ("passes", "set-up", "report")))
 
+    def complete(self, step: int) -> None:
+        """Note that the loop has gone through a step that this rank records."""
+        self._mailbox.complete(step)
+
     def leave(self, has_failed: bool) -> None:
         """Note that no more steps will come."""
         self._mailbox.leave(SECONDS_AFTER_FAILURE if has_failed else None)

@@ -307,6 +307,7 @@ class Recorder:
     ) -> None:
         """Send the step's report, or the reason why there is none. A fault of the set-up is raised as well."""
         self._order.complete(step, recorded=True)
+        self._ranks.complete(step)
         self._versions_at_record = self._weight_versions()
         place = self._order.place(step, tokens_seen)
         fault = None

@@ -69,6 +69,7 @@ class Mailbox:
         self._askers: set[tuple[int, Subject]] = set()
         self._gone: set[int] = set()
         self._reached: tuple[float, int] = (-1, 0)
+        self._completed = -1
 
     def connect(self, group: Any, peers: Iterable[int]) -> None:
         """Open links to these ranks, which must name this one too, and to this rank's neighbours in the tree."""
@@ -93,6 +94,12 @@ class Mailbox:
             subject = Subject(step, self._reached[1] + 1 if step == self._reached[0] else 0, part)
             self._open.add(subject)
         return Conversation(self, subject)
+
+    def complete(self, step: int) -> None:
+        """Note that this rank will not try a step again, so that another rank's second try waits for nothing."""
+        with self._changed:
+            self._completed = step
+            self._settle()
 
     def leave(self, patience: float | None = None) -> None:
         """Note that no more steps will come. With `patience`, all waiting ends within that many seconds."""
@@ -169,7 +176,8 @@ class Mailbox:
         self._changed.notify_all()
 
     def _is_over(self, subject: Subject) -> bool:
-        return subject not in self._open and (subject.step, subject.attempt) <= self._reached
+        is_past = (subject.step, subject.attempt) <= self._reached or subject.step == self._completed
+        return is_past and subject not in self._open
 
 
 class Conversation:
