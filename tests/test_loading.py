@@ -85,7 +85,8 @@ def test_a_cut_file_of_weights_is_named(tmp_path, is_zip):
 
 
 @pytest.mark.slow
-def test_a_retrofits_queries_are_not_called_unexpected_but_other_weights_are(tmp_path, monkeypatch):
+def test_a_retrofits_queries_are_not_called_unexpected_but_other_weights_are(tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.WARNING, "transformers")  # a Trainer in an earlier test may have raised it
     model = gpt2()
     al.retrofit(model, block_size=2)
     model.save_pretrained(tmp_path / "plain")

@@ -69,11 +69,12 @@ def one_tries_again(path):
 
 
 def fails_in_discovery(error, path, **options):
-    model, failures = sharded(), [error] * dist.get_rank()
+    # An iterator, since the recorder puts a hook's lists back as they were after a pass of its own.
+    model, failures = sharded(), iter([error] * dist.get_rank())
 
     def fail_once(module, _args):
-        if failures and not module.training:
-            raise failures.pop()
+        for failure in () if module.training else failures:
+            raise failure
 
     model.norm.register_forward_pre_hook(fail_once)
     with al.Recorder(model, path, every=1, **options) as rec:

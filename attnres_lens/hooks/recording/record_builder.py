@@ -112,7 +112,7 @@ class RecordBuilder:
         """Make the step's record and queue it. If that fails, the step is marked missing."""
         if place.step == self._counter.last_step:  # a second try takes the place of the first
             self._counter = self._counter_before_last
-            self.writer.replace_from(place.step)
+            self.writer.take_back(place.step)
         self._counter_before_last = replace(self._counter)
         try:
             record = self._build(place, whole)

@@ -68,6 +68,12 @@ class RetryingWriter:
             self._awaits_replacement = True
             self._rewind_to = step
 
+    def take_back(self, step: int) -> None:
+        """Set aside what this writer was given for its latest step, since the loop has tried that step again."""
+        with self._queue_lock:
+            self._records.pop(step, None)
+            self._rewind_to = step if self._rewind_to is None else min(step, self._rewind_to)
+
     def add_record(self, step: int, record: xr.Dataset) -> None:
         """Queue a record. One that does not fit the run is an `InputError`, and nothing more is written after it."""
         try:
