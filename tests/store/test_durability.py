@@ -68,8 +68,12 @@ def test_a_killed_writer_loses_nothing_committed_and_shows_nothing_partial(tmp_p
         finally:
             stop.set()
         assert reader.result() == sorted(reader.result())
-    with RunWriter(path, resume=True):
-        assert not list(path.glob("*/**/*.partial"))
+    (path / "depth" / "mixing" / ".left.partial").touch()  # in case no kill fell inside a write
+    with RunWriter(path, resume=True) as resumed:  # it tidies a group before it first writes there
+        step = resumed.last_step + 1
+        resumed.append(step, writer.stamped(pickle.loads(template.read_bytes()), step))
+        resumed.log({step: {"loss": step}})
+    assert not list(path.glob("*/**/*.partial"))
 
 
 @pytest.fixture
