@@ -10,6 +10,8 @@ from zoo.families import FAMILIES
 import attnres_lens as al
 from attnres_lens.schema import VARIABLES
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 
 

@@ -12,6 +12,8 @@ from attnres_lens.cli import main
 from attnres_lens.text import read_text
 from attnres_lens.training.data import Corpus
 
+pytestmark = pytest.mark.slow
+
 TEXT = "Ünïcode, 中文 and 🙂 repeat.\nSo does this line.\n" * 60
 SMALL = ["--steps=12", "--every=5", "--checkpoint-every=4", "--n-layers=2", "--seq-len=16", "--lr=0.01", "--device=cpu"]
 
@@ -23,7 +25,6 @@ def in_scratch_folder(tmp_path, monkeypatch):
     (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
 
 
-@pytest.mark.slow
 def test_train_learns_and_its_checkpoints_are_its_records(tmp_path):
     assert main(["train", "text.txt", "--residual=full", *SMALL]) == 0
     run = al.open_run("runs/full.zarr")
@@ -46,7 +47,6 @@ def test_train_learns_and_its_checkpoints_are_its_records(tmp_path):
     assert_same_weights(al.load_model("runs/full.checkpoints/checkpoint-12"), unbroken)
 
 
-@pytest.mark.slow
 def test_the_demo_starts_three_schemes_alike_and_reuses_them(tmp_path, capsys):
     demo = ["demo", "--no-dashboard", "--device=cpu", "--steps=2"]
     assert main(demo) == 0
@@ -120,7 +120,6 @@ def test_a_text_file_of_megabytes_is_refused_unread(tmp_path, capsys, command, l
     assert peak < 3_000_000
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("file", ["optimizer.safetensors", "model.safetensors"])
 def test_a_cut_checkpoint_is_named_and_the_one_before_it_serves(tmp_path, capsys, file):
     command = ["train", "text.txt", "--steps=2", "--checkpoint-every=1", "--n-layers=1", "--d-model=16", "--resume"]
@@ -142,7 +141,6 @@ def test_an_unknown_option_is_named(capsys):
     assert "--d-modle" in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_capture_refuses_an_existing_run(capsys):
     assert main(["capture", "oracles:ours"]) == 0
     assert main(["capture", "oracles:ours"]) == 2

@@ -18,6 +18,8 @@ from zoo.ports import make_port
 import attnres_lens as al
 from attnres_lens.models.sublayers import Positions
 
+pytestmark = pytest.mark.slow
+
 IDS = tokens(4, 6, vocab=50)
 close = lambda actual, expected: np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=1e-8)  # noqa: E731
 
@@ -111,7 +113,6 @@ def test_sources_and_blocks(case, how):
 
 
 @pytest.mark.parametrize("how", ["zero", "mean"])
-@pytest.mark.slow
 def test_edges_and_their_first_order_estimates(case, how):
     model, wiring = case
     result = al.ablate(model, IDS, "edge", how=how, exact=100, wiring=wiring)
@@ -137,7 +138,6 @@ def test_only_the_strongest_or_the_listed_edges_are_run():
 
 
 @pytest.mark.parametrize("wiring", [None, BY_HAND], ids=["reported", "solved"])
-@pytest.mark.slow
 def test_renormalised_uniform_and_frozen_alpha(wiring):
     model, means = ours().double(), {}
     blocks = al.ablate(model, IDS, "block", how="renormalise", wiring=wiring)
@@ -159,7 +159,6 @@ def test_renormalised_uniform_and_frozen_alpha(wiring):
 
 
 @pytest.mark.parametrize("options", [{"layout": "pos"}, {"layout": "flat"}, {"norm": "fused"}, {"embed": "scaled"}])
-@pytest.mark.slow
 def test_layouts_and_hidden_norms_change_nothing(options):
     plain, other = make_port(eps=1e-12).double(), make_port(eps=1e-12, **options).double()
     if "embed" in options:
@@ -180,13 +179,11 @@ def test_layouts_and_hidden_norms_change_nothing(options):
 
 
 @pytest.mark.parametrize("variant", ["mhc", "highway", "sigmoid", "heads", "window"])
-@pytest.mark.slow
 def test_an_empty_edit_changes_the_loss_by_rounding_only(variant):
     result = al.ablate(ours(**VARIANTS[variant]), IDS, "edge", exact=2)
     assert abs(result["rounding"]) < 1e-5 < abs(result["loss_change"]).min()
 
 
-@pytest.mark.slow
 def test_a_retrofitted_model_without_its_queries_is_the_original():
     model = gpt2().double().eval()
     before, expected = by_hand(model).mean(), al.ablate(model, IDS)["loss_change"]
@@ -198,7 +195,6 @@ def test_a_retrofitted_model_without_its_queries_is_the_original():
     close(result["loss"] + result["loss_change"].sel(alpha="uniform"), before)
 
 
-@pytest.mark.slow
 def test_padding_never_counts_and_one_sequence_has_no_interval():
     model, ids = gpt2().double(), IDS[:1]
     padded = {"input_ids": F.pad(ids, (3, 0)), "attention_mask": F.pad(torch.ones_like(ids), (3, 0))}
@@ -210,7 +206,6 @@ def test_padding_never_counts_and_one_sequence_has_no_interval():
         assert results[0]["loss_change_low"].isnull().all()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("by", ["source", "edge"])
 def test_a_mask_between_all_tokens_and_a_packed_row_give_the_result_of_plain_rows(by):
     model, ids = gpt2().double(), IDS[:2]
@@ -294,7 +289,6 @@ def translator(kind):
     return transformers.BartForConditionalGeneration(transformers.BartConfig(**sizes, init_std=0.2)), paths
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("stack", ["encoder", "decoder"])
 @pytest.mark.parametrize("kind", ["t5", "bart"])
 def test_a_source_of_either_stack_is_replaced_on_that_stacks_real_tokens(kind, stack):
@@ -344,7 +338,6 @@ def test_what_cannot_be_done_is_named(make, options, cause):
         al.ablate(make(), IDS, **options)
 
 
-@pytest.mark.slow
 def test_results_are_stored_with_their_run_and_survive_a_resume(tmp_path):
     model, path = ours(), tmp_path / "run.zarr"
 
@@ -378,7 +371,6 @@ def test_results_are_stored_with_their_run_and_survive_a_resume(tmp_path):
         al.save_ablation(results["ablation-alpha"], tmp_path / "other.zarr")
 
 
-@pytest.mark.slow
 def test_a_result_goes_to_the_recorded_step_that_had_its_weights(tmp_path):
     model, path = ours(), tmp_path / "run.zarr"
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

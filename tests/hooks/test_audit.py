@@ -11,7 +11,7 @@ import attnres_lens as al
 from attnres_lens.cli import main
 from attnres_lens.models import ModelConfig, Transformer
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")]
 
 IDS = tokens(2, 6, vocab=VOCAB)
 FAULTS = {
@@ -34,7 +34,6 @@ def names(report):
     return [departure.name for departure in report.departures]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("norm", ["module", "fused"])
 @pytest.mark.parametrize("block_size", [1, 3])
 @pytest.mark.parametrize("fault", FAULTS)
@@ -78,7 +77,6 @@ def test_what_cannot_be_measured_is_said():
     assert report.ok and "final could not be measured" in report.notes[0]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "scheme", "size", "departures"),
     [

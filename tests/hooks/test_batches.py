@@ -9,6 +9,8 @@ from oracles import MEASURED, assert_same_record, last_record, llama, next_token
 import attnres_lens as al
 from attnres_lens.hooks.core.masks import real_tokens
 
+pytestmark = pytest.mark.slow
+
 IDS = tokens(2, 10)
 CAUSAL = torch.ones(10, 10, dtype=torch.bool).tril()
 
@@ -72,7 +74,6 @@ def test_a_first_micro_batch_of_padding_alone_costs_nothing(record):
     assert_same_record(record(llama, body)[0], al.capture(llama(), IDS))
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def test_prompt_tuning_is_recorded_with_its_virtual_tokens(record):
     import peft

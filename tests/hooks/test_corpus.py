@@ -16,6 +16,8 @@ from attnres_lens.hooks.measure import merging
 from attnres_lens.hooks.measure.documents import context_of
 from attnres_lens.hooks.measure.intervals import SampledDocuments, t_quantile
 
+pytestmark = pytest.mark.slow
+
 LENGTHS = (9, 3, 1, 1, 12, 5, 7)
 DOCUMENTS = [tokens(1, length, seed)[0].tolist() for seed, length in enumerate(LENGTHS)]
 
@@ -41,7 +43,6 @@ def test_a_corpus_equals_one_large_batch(scheme):
     assert hooks_on(model) == hooks and all(parameter.grad is None for parameter in model.parameters())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_gradients_of_many_batches_add_up_in_half_precision(dtype):
     documents = [DOCUMENTS[0]] * 40
@@ -147,7 +148,6 @@ def test_intervals_cover_a_planted_mean_about_95_times_in_100(n_documents, share
     assert np.mean(covered) == pytest.approx(0.95, abs=0.02)
 
 
-@pytest.mark.slow
 def test_a_models_intervals_cover_the_mean_of_the_population_that_its_corpus_is_drawn_from():
     model, random = ours(n_layers=2), np.random.default_rng(0)
     # Each document has a few words of its own, so its tokens are alike.
@@ -162,7 +162,6 @@ def test_a_models_intervals_cover_the_mean_of_the_population_that_its_corpus_is_
     assert np.mean(covered) == pytest.approx(0.95, abs=0.03)
 
 
-@pytest.mark.slow
 def test_what_is_held_does_not_grow_and_a_peak_outside_the_sample_keeps_its_channel(monkeypatch):
     monkeypatch.setattr(merging, "MEDIAN_TOKENS", 16)
     model, ids, held = ours(n_layers=1), tokens(60, 8), []
@@ -194,7 +193,6 @@ def test_two_corpora_on_one_model_compare_without_a_warning_but_two_models_on_a_
         al.analysis.measure(pair | {"prose": al.capture(ours("full"), iter(prose))}, "write_ratio")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("by", "how"), [("source", "mean"), ("block", "renormalise"), ("edge", "mean"), ("alpha", "zero")]
 )
@@ -204,7 +202,6 @@ def test_an_ablation_of_a_corpus_equals_that_of_one_large_batch(by, how):
     assert_same_values(al.ablate(model, iter(documents), by, how=how, exact=4, batch_size=2), whole)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["standard", "postnorm"])
 def test_the_change_in_later_outputs_equals_plain_hooks(scheme):
     model, ids = make(scheme), tokens(2, 6)

@@ -16,6 +16,8 @@ from attnres_lens.hooks.measure import transfer
 from attnres_lens.hooks.recording.jobs import Jobs
 from attnres_lens.hooks.recording.step_report import StepReport
 
+pytestmark = pytest.mark.slow
+
 
 class Transfers(TorchDispatchMode):
     """Notes, for each copy to the host, whether it lets the host go on."""

@@ -10,6 +10,8 @@ from zoo.families import tiny
 
 import attnres_lens as al
 
+pytestmark = pytest.mark.slow
+
 IDS = tokens(3, 7)
 TARGET, CONTRAST = [5, 6, 7], [9, 9, 11]
 RAGGED = [IDS[0].tolist(), IDS[1, :3].tolist(), IDS[2, :5].tolist()]
@@ -105,7 +107,6 @@ OTHERS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_heads_and_schemes_add_up_to_the_models_own_logits(name):
     model, ids = OTHERS[name]().eval(), IDS % 100
@@ -174,7 +175,6 @@ def test_a_model_without_a_head_is_refused():
             function(gpt2().transformer, IDS)
 
 
-@pytest.mark.slow
 def test_gpt2_agrees_with_transformer_lens_and_has_its_massive_activation_in_channel_447(pretrained):
     from transformer_lens import TransformerBridge
 

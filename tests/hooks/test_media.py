@@ -10,6 +10,8 @@ from torch import nn
 
 import attnres_lens as al
 
+pytestmark = pytest.mark.slow
+
 
 def picture(width=320, height=240):
     x, y = np.meshgrid(np.arange(width), np.arange(height))
@@ -42,7 +44,6 @@ def assert_sources_are(record, outputs):
     np.testing.assert_allclose(record["mixing"].sel(reader="final"), 1, atol=2e-3)
 
 
-@pytest.mark.slow
 def test_dinov2_on_an_image(pretrained):
     model = pretrained("facebook/dinov2-small")
     record = al.capture(model, picture(), per_token=True)
@@ -55,7 +56,6 @@ def test_dinov2_on_an_image(pretrained):
     assert record.attrs["patch_grid"] == [16, 16]
 
 
-@pytest.mark.slow
 def test_whisper_on_a_waveform_a_stack_at_a_time(pretrained):
     model = pretrained("openai/whisper-tiny")
     extractor = transformers.AutoFeatureExtractor.from_pretrained("openai/whisper-tiny")
@@ -157,7 +157,6 @@ def test_last_position_logits_get_a_message_whose_call_works():
     assert eval(shown)["loss"] == pytest.approx(expected, rel=1e-6)
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_masked_language_model_keeps_its_loss_when_it_is_wrapped_or_subclassed():
     import peft
@@ -180,7 +179,6 @@ def test_shuffled_patches_are_given_no_place_on_a_grid():
     assert record["n_tokens"] == 17 and "token_row" not in record.variables
 
 
-@pytest.mark.slow
 def test_the_frames_that_pad_a_shorter_waveform_do_not_count():
     convolution = {"conv_dim": [16], "conv_stride": [20], "conv_kernel": [20], "num_conv_pos_embeddings": 8}
     model = transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**SMALL, **convolution))

@@ -10,6 +10,8 @@ import attnres_lens as al
 from attnres_lens.cli import main
 from attnres_lens.cli.measuring import DEFAULT_TEXT
 
+pytestmark = pytest.mark.slow
+
 REFERENCE = json.loads((Path(__file__).parent.parent / "data" / "gpt2.json").read_text())
 
 

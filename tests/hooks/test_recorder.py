@@ -18,6 +18,8 @@ from attnres_lens.hooks.measure.forward_pass import ForwardPass
 from attnres_lens.hooks.recording import record_builder
 from attnres_lens.store.table import Table
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("probe", [None, tokens(seed=9, vocab=VOCAB)], ids=["live", "probe"])

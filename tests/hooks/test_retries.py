@@ -8,6 +8,8 @@ from oracles import assert_same_record, gpt2, hooks_on, last_record, next_token_
 
 import attnres_lens as al
 
+pytestmark = pytest.mark.slow
+
 BATCH = tokens(4, 8)
 
 

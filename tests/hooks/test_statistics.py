@@ -11,6 +11,8 @@ from oracles import assert_same_weights, gpt2, last_record, next_token_loss, our
 
 import attnres_lens as al
 
+pytestmark = pytest.mark.slow
+
 BATCH = tokens(4, 8)
 L1 = {"l1": lambda v: v.abs().mean(-1)}
 SCALING = L1 | {"energy": lambda v: v.square().sum(-1), "peak": lambda v: v.amax(-1) / v.std(-1).clamp(min=1e-30)}

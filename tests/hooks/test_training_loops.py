@@ -24,6 +24,8 @@ from zoo.families import tiny
 
 import attnres_lens as al
 
+pytestmark = pytest.mark.slow
+
 BATCH, PROBE = tokens(4, 8), tokens(2, 6, seed=7)
 live_and_probe = pytest.mark.parametrize("probe", [None, PROBE], ids=["live", "probe"])
 both_models = pytest.mark.parametrize("make", [ours, gpt2])

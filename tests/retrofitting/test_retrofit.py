@@ -14,6 +14,8 @@ from zoo.ports import make_port
 import attnres_lens as al
 from attnres_lens.cli.measuring import DEFAULT_TEXT
 
+pytestmark = pytest.mark.slow
+
 
 def with_random_queries(model, block_size=2):
     handle = al.retrofit(model, block_size)
@@ -118,7 +120,6 @@ def test_generation_with_a_cache_equals_the_forward_pass():
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # dynamo's own, at a graph break
 @pytest.mark.parametrize("how", ["layers", "whole model", "compiled"])
-@pytest.mark.slow
 def test_checkpointing_keeps_every_gradient_of_two_passes_in_one_backward(how):
     model = gpt2(dropout=0.1).train()
     with_random_queries(model)
@@ -171,7 +172,6 @@ def test_queries_are_saved_and_loaded_and_it_is_undone(tmp_path):
 
 
 @pytest.mark.parametrize("shard_size", ["1GB", "20KB"])
-@pytest.mark.slow
 def test_trainer_tunes_the_queries_and_its_saved_model_loads_with_them(tmp_path, shard_size):
     model = gpt2().requires_grad_(False)
     al.retrofit(model, 2)
@@ -189,7 +189,6 @@ def test_trainer_tunes_the_queries_and_its_saved_model_loads_with_them(tmp_path,
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
-@pytest.mark.slow
 def test_pretrained_models_keep_their_loss(pretrained, name):
     model = pretrained(name).float()
     ids = torch.tensor([model.tokenizer.encode(DEFAULT_TEXT)])

@@ -20,6 +20,8 @@ from attnres_lens.files import atomic_write
 from attnres_lens.hooks.recording import retrying_writer
 from attnres_lens.store import RunWriter, root, table, verify_run
 
+pytestmark = pytest.mark.slow
+
 RELEASED_RUN = Path(__file__).parent.parent / "data" / "format-1" / "run.zarr"
 ACTIONS = ["append", "append", "gain", "late", "rewind", "kill", "ablate"]
 
@@ -85,7 +87,6 @@ def assert_holds(path, expected, later_states):
         assert found.get(cell) in possible, cell
 
 
-@pytest.mark.slow
 @settings(max_examples=8)
 @given(actions=st.lists(st.sampled_from(ACTIONS), min_size=4, max_size=8), draws=st.randoms(use_true_random=True))
 def test_any_damage_gives_whole_records_or_an_error_that_names_the_run(actions, draws):

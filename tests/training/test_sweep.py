@@ -22,6 +22,8 @@ from attnres_lens.models import Transformer
 from attnres_lens.training import sweep
 from attnres_lens.training.study import SHIPPED, read_study
 
+pytestmark = pytest.mark.slow
+
 STUDY = """
 data = "text.txt"
 seeds = [0, 1]
@@ -59,7 +61,6 @@ def unbroken(tmp_path_factory):
     return folder / "out"
 
 
-@pytest.mark.slow
 def test_a_killed_sweep_ends_with_the_same_table(tmp_path, unbroken):
     out = tmp_path / "out"
     arguments = command(write_study(tmp_path), out)
@@ -77,7 +78,6 @@ def test_a_killed_sweep_ends_with_the_same_table(tmp_path, unbroken):
     assert (out / "standard-seed0.zarr" / "zarr.json").read_bytes() == finished
 
 
-@pytest.mark.slow
 def test_the_table_holds_the_loss_of_the_saved_weights(unbroken):
     table = studies.table(unbroken).sel(arm="全 🙂", point="")
     model = al.load_model(unbroken / "全-seed1.checkpoints" / "checkpoint-30")
@@ -93,14 +93,12 @@ def test_the_table_holds_the_loss_of_the_saved_weights(unbroken):
     assert table["parameters"] == parameters and table["compute"] == 6 * parameters * 30 * 4 * 8
 
 
-@pytest.mark.slow
 def test_arms_share_their_batches_and_seeds_do_not(unbroken):
     # With zero queries the two arms are one function, so equal losses mean equal weights and an equal batch.
     first = {name: float(run["scalars"]["loss"][0]) for name, run in al.open_runs(unbroken).items()}
     assert abs(first["standard-seed0"] - first["全-seed0"]) < 0.1 * abs(first["全-seed0"] - first["全-seed1"])
 
 
-@pytest.mark.slow
 def test_shards_make_the_whole_and_a_failed_arm_stops_nothing(tmp_path, unbroken, monkeypatch, capsys):
     study, out, train = write_study(tmp_path), tmp_path / "out", sweep.train
 
@@ -125,7 +123,6 @@ def test_the_plan_gives_the_cost_and_trains_nothing(tmp_path, capsys):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.slow
 def test_the_table_follows_a_new_baseline_and_new_numbers_of_the_paper(tmp_path, unbroken):
     out, first = shutil.copytree(unbroken, tmp_path / "out"), 'standard = { residual = "standard" }\n'
     edited = STUDY.replace(first, "") + first + "[paper.loss]\nstandard = 1.5\n"
@@ -139,7 +136,6 @@ def test_the_table_follows_a_new_baseline_and_new_numbers_of_the_paper(tmp_path,
     ("old", "new", "message"),
     [("steps = 30", "steps = 31", "another steps"), ("seeds = [0, 1]", "seeds = [0]", "not in this study")],
 )
-@pytest.mark.slow
 def test_a_folder_never_mixes_two_versions_of_a_study(tmp_path, unbroken, capsys, old, new, message):
     assert main(command(write_study(tmp_path, STUDY.replace(old, new)), unbroken)) == 2
     assert message in capsys.readouterr().err
@@ -241,7 +237,6 @@ def test_the_schemes_start_from_the_standard_models_weights():
         assert weights["standard"].keys() <= own.keys()
 
 
-@pytest.mark.slow
 def test_a_sweep_copes_with_several_heads_and_with_bfloat16(tmp_path):
     arms = '"16 heads" = { depth_heads = 16 }\nhalf = { bfloat16 = true }\nwhole = {}'
     text = re.sub(r"(?s)standard = .*", arms, STUDY.replace("[0, 1]", "[0]"))
