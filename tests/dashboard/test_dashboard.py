@@ -2,27 +2,24 @@
 
 import re
 import shutil
-import socket
 import subprocess
 import sys
 from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
-from urllib.parse import parse_qs, urlencode, urlsplit
 from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
-import psutil
 import pytest
 import torch
+from browsing import chart, click_at, download, drawn, query, settle, turn_to
 from loops import train
 from oracles import gpt2, ours, paper_formula, rms
 from planted import with_statistic
 from playwright.sync_api import expect
 
 import attnres_lens as al
-from attnres_lens.cli import launch
 from attnres_lens.store import RunWriter
 from attnres_lens.studies.design import Design
 
@@ -32,7 +29,6 @@ NAME = "=1+1 ![x](y) <b>$z$ %{y}"
 IDS = torch.tensor([list(b"<b>$x$"), list(b"%{y}=1")])
 STEPS = (0, 10, 20)
 LOSSES = {("standard", 0): 2.0, ("standard", 1): 2.2, ("block", 0): 1.9, ("block", 1): 2.0}
-expect.set_options(timeout=30_000)
 
 
 def model_at(step):
@@ -76,88 +72,9 @@ def prepared(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def site(chromium, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("site") / "runs"
-    with socket.socket() as probe:
-        probe.bind((launch.HOST, 0))
-        port = probe.getsockname()[1]
-    with (
-        launch.dashboard(folder, port, browser=False) as server,
-        chromium.new_context(viewport={"width": 1400, "height": 1300}) as context,
-    ):
-        assert launch.wait_until_up(server, port)
-        context.set_default_timeout(60_000)
-        hosts = set()
-        context.on("request", lambda request: hosts.add(urlsplit(request.url).hostname))
-        yield SimpleNamespace(folder=folder, url=f"http://{launch.HOST}:{port}", context=context)
-        assert hosts - {None} == {launch.HOST}
-        assert {it.laddr.ip for it in psutil.Process(server.pid).net_connections()} == {launch.HOST}
-
-
-@pytest.fixture
-def visit(site):
-    with site.context.new_page() as page:
-
-        def go(path, **query):
-            page.goto(f"{site.url}/{path}?{urlencode(query, doseq=True)}")
-            return page
-
-        yield go
-        settle(page)
-    shutil.rmtree(site.folder, ignore_errors=True)
-
-
 @pytest.fixture
 def filled(site, prepared, visit):
     return shutil.copytree(prepared, site.folder)
-
-
-def settle(page):
-    """The script has ended, with no traceback and no markup from a name."""
-    expect(page.locator("[data-test-script-state=notRunning]")).to_be_attached()
-    expect(page.locator("[data-retained]")).to_have_count(0)
-    assert page.get_by_test_id("stException").all_inner_texts() == []
-    assert page.locator(".katex, img[src$='y']").count() == 0
-
-
-def chart(page, key):
-    """Streamlit keeps the old chart until the new one is drawn."""
-    return page.locator(f".st-key-{key}:not([data-retained]) .js-plotly-plot")
-
-
-def drawn(page, key, field, trace=0):
-    """A trace's values, as plotly holds them."""
-    expect(chart(page, key).locator(".main-svg").first).to_be_attached()
-    script = f"it => Array.from(it._fullData[{trace}].{field}, row => row.length >= 0 ? Array.from(row) : row)"
-    return np.array(chart(page, key).evaluate(script), float)
-
-
-def click_at(page, key, x, y):
-    """With the mouse, at these data coordinates of the first panel."""
-    settle(page)
-    script = """(it, [x, y]) => {
-        const { xaxis, yaxis } = it._fullLayout;
-        return { x: xaxis._offset + xaxis.d2p(x), y: yaxis._offset + yaxis.d2p(y) };
-    }"""
-    spot = chart(page, key).evaluate(script, [x, y])
-    chart(page, key).hover(position=spot)
-    chart(page, key).click(position=spot, delay=60)
-
-
-def turn_to(page, title):
-    settle(page)
-    page.get_by_role("link", name=title).click()
-
-
-def query(page):
-    return parse_qs(urlsplit(page.url).query)
-
-
-def download(page, key):
-    with page.expect_download() as event:
-        page.locator(f".st-key-{key} button").click()
-    return event.value.path()
 
 
 def test_the_slider_a_click_and_the_url_give_a_cell_and_its_history(filled, visit, truth):
@@ -179,10 +96,10 @@ def test_the_slider_a_click_and_the_url_give_a_cell_and_its_history(filled, visi
     assert drawn(page, "history", "y") == pytest.approx([truth[it].alpha[-1][:, 2].mean() for it in STEPS], abs=1e-5)
     assert drawn(page, "heatmaps", "z")[-1] == pytest.approx(truth[10].alpha[-1].mean(0), abs=1e-5)
 
-    table = pd.read_csv(download(page, "csv-heatmaps")).query("reader == 'final'")
+    table = pd.read_csv(download(page, "heatmaps", "CSV")).query("reader == 'final'")
     assert table["alpha"].values == pytest.approx(truth[10].alpha[-1].mean(0), abs=1e-5)
     assert set(table["run"]) == {f"'{NAME}"} and set(table["step"]) == {10}
-    assert NAME in "".join(ElementTree.parse(download(page, "svg-heatmaps")).getroot().itertext())
+    assert NAME in "".join(ElementTree.parse(download(page, "heatmaps", "SVG")).getroot().itertext())
 
     page.get_by_role("button", name="Close").click()
     expect(chart(page, "history")).to_have_count(0)
