@@ -174,8 +174,12 @@ class Transformer(HookedRootModule):
             logits = self.head(features[:, -1])
             if on_logits is not None:
                 on_logits(logits)
-            ids[:, n_known] = choose_tokens(logits, temperature, generator)
+            ids[:, n_known] = self._next_tokens(logits, temperature, generator)
         return ids
+
+    def _next_tokens(self, logits: Tensor, temperature: float, generator: torch.Generator | None) -> Tensor:
+        """Choose each row's next token. A sharded model overrides this, so that its ranks agree."""
+        return choose_tokens(logits, temperature, generator)
 
     def lens_wiring(self) -> Wiring:
         """Return this model's readers and sources, so that they need not be found by measurement."""
