@@ -8,9 +8,9 @@ import xarray as xr
 from attnres_lens.analysis import evaluation
 from attnres_lens.analysis.evaluation import LIMIT, each_at, each_over
 from attnres_lens.analysis.joining import join, on_shared_axes, warn_if_unlike
-from attnres_lens.analysis.regrouping import Regrouping, has_blocks, regroup
+from attnres_lens.analysis.regrouping import Regrouping, has_blocks, regroup, visible
 from attnres_lens.analysis.selection import Data, Run, by_name, group, is_lone, load, record_at
-from attnres_lens.analysis.weights import ReaderWeights, bare, block_numbers, mean, share, total
+from attnres_lens.analysis.weights import ReaderWeights, bare, block_numbers, mean, newest_places, share, total
 from attnres_lens.errors import InputError
 
 #: A pattern has settled once it stays within this share of its greatest distance from the last one.
@@ -19,6 +19,10 @@ SETTLED = 0.1
 STILL = 0.01
 #: These shrink as a reader gets more sources, so their difference between two depths shows nothing else.
 BY_COUNT = ("share", "alpha", "contribution", "signed_share", "final_share")
+#: These have a value only for the sources that can reach a reader, which in a parallel layer are not all before it.
+OF_REACHED = ("share", "ratio_to_uniform")
+#: Beside a difference of matrices, this variable is above 0 in the cells that one of the two runs does not have.
+UNPAIRED = "unpaired"
 
 
 def measure(data: Data, name: str, step: int | None = None, *, by: Regrouping | None = None) -> xr.DataArray:
@@ -126,7 +130,7 @@ def difference(data: Data, name: str, step: int | None = None, *, by: Regrouping
 
 
 def subtract(data: Data, name: str, step: int | None, by: Regrouping | None) -> xr.Dataset:
-    """Return what `difference` does, with all the coordinates that a heatmap needs."""
+    """Return what `difference` does, with `UNPAIRED` and all the coordinates that a heatmap needs."""
     runs = by_name(data)
     if len(runs) != 2:
         raise InputError(f"A difference takes two runs by name; got {len(runs)}.")
@@ -140,14 +144,32 @@ def subtract(data: Data, name: str, step: int | None, by: Regrouping | None) -> 
             f"With {min(depths)} and {max(depths)} sublayers, {name} differs by the number of sources alone. "
             "Take the difference of ratio_to_uniform."
         )
-    first, second = (part[name] for part in on_shared_axes(parts).values())
+    shared = list(on_shared_axes({key: _with_absent_cells(part, name) for key, part in parts.items()}).values())
+    first, second = (part[name] for part in shared)
     if first.dtype.kind not in "fi" or name == "status" or first.shape != second.shape:
         raise InputError(f"These runs' {name} cannot be subtracted: it is no number, or their shapes differ.")
     # The deepest run lends its coordinates, and of two equally deep ones the one with the fewest blocks.
     lender = max(parts.values(), key=lambda part: (part.sizes.get("source", 0), -_n_blocks(part)))
     frame = lender.drop_vars([*lender.data_vars, "step"], errors="ignore")
     gap = (bare(first) - bare(second)).assign_attrs(long_name=f"difference in {first.attrs.get('long_name', name)}")
-    return regroup(frame.assign({name: gap}), "block" if by == "block" else None)
+    frame = frame.assign({name: gap})
+    if gap.dims == ("reader", "source"):
+        frame[UNPAIRED] = bare(shared[0][UNPAIRED]) | bare(shared[1][UNPAIRED])
+    return regroup(frame, "block" if by == "block" else None)
+
+
+def cells_of(part: xr.Dataset, name: str) -> np.ndarray:
+    """Return which cells a matrix of readers and sources has, whether or not their values are known."""
+    if name in OF_REACHED:
+        return np.arange(part.sizes["source"]) <= newest_places(part)[:, None]
+    return visible(part).values
+
+
+def _with_absent_cells(part: xr.Dataset, name: str) -> xr.Dataset:
+    """Note the cells that a matrix does not have. Stretching it to a deeper run moves some among those that exist."""
+    if part[name].dims not in (("reader", "source"), ("reader", "block")):
+        return part
+    return part.assign({UNPAIRED: (("reader", "source"), ~cells_of(part, name))})
 
 
 def _n_blocks(part: xr.Dataset) -> float:

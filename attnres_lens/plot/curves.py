@@ -25,7 +25,9 @@ MAX_POINTS = 2000
 #: The share of a loss curve that is its opening fall.
 OPENING = 0.05
 PANEL_HEIGHT = 220
-DASHES = ("solid", "dash", "dot", "dashdot")
+DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
+#: The dashes and opacities of dense losses in the background. A broken line needs more ink to be seen.
+FAINT = tuple(zip(DASHES, (0.35, 0.6, 0.8, 0.6, 0.5, 0.5), strict=True))
 
 
 def history(
@@ -124,11 +126,15 @@ def loss(data: Data, *, along: Along = "step", seeds: Seeds = False, colors: Col
         raise InputError("There is no loss to plot. Log one with rec.log(step, loss=loss).")
     front_label = next(iter(curves))
     front_colors = {line.color for line in curves[front_label]}
-    dashes = cycle(DASHES)
+    dashes, faint_looks = cycle(DASHES), cycle(FAINT)
     for label, lines in curves.items():
         # Beside a sparse held-out curve, the dense training loss is the background, unless it is all a run has.
         is_background = label != front_label and _fewest_points(lines) > 4 * _fewest_points(curves[front_label])
-        style: Spec = {"line": {"width": 1}, "opacity": 0.35} if is_background else {"line": {"dash": next(dashes)}}
+        if is_background:
+            dash, opacity = next(faint_looks)
+            style: Spec = {"line": {"width": 1, "dash": dash}, "opacity": opacity}
+        else:
+            style = {"line": {"dash": next(dashes)}}
         for line in lines:
             own: Spec = {}
             if is_background:

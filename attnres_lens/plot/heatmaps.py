@@ -11,10 +11,8 @@ import xarray as xr
 from attnres_lens.analysis.catalog import QUANTITIES
 from attnres_lens.analysis.evaluation import each_at
 from attnres_lens.analysis.joining import warn_if_unlike
-from attnres_lens.analysis.queries import subtract
-from attnres_lens.analysis.regrouping import visible
+from attnres_lens.analysis.queries import UNPAIRED, cells_of, subtract
 from attnres_lens.analysis.selection import Data, Run, by_name, record_at, records
-from attnres_lens.analysis.weights import newest_places
 from attnres_lens.errors import InputError
 from attnres_lens.plot import scales, theme
 from attnres_lens.plot.grid import PanelGrid, Spec
@@ -213,12 +211,11 @@ def _marks(part: xr.Dataset, name: str) -> list[Spec]:
     """Return a sign for each visible cell without a value, and for each doubtful row. Blank means "not visible"."""
     values, across = part[name].values, part[name].dims[1]
     if across == "source":
-        seen = visible(part).values
-        if name in ("share", "ratio_to_uniform"):  # which count only what can reach the reader
-            seen = seen & (np.arange(values.shape[1]) <= newest_places(part)[:, None])
+        seen = cells_of(part, name)
     else:
         seen = np.arange(values.shape[1]) < (part["n_visible"].values[:, None] if across == "block" else np.inf)
-    absent = np.isnan(values) & seen
+    unpaired = seen & (part[UNPAIRED].values > 0 if UNPAIRED in part else False)
+    absent = np.isnan(values) & seen & ~unpaired
     diverged = doubtful = np.zeros((len(values), 1), bool)
     if "unexplained_limit" in part and across != "other_reader":
         diverged = (part["status"].values == Status.NOT_FINITE).any(axis=1, keepdims=True)
@@ -226,6 +223,7 @@ def _marks(part: xr.Dataset, name: str) -> list[Spec]:
     unknown = {"alpha": "unknown, or no softmax", "query_similarity": "a query is zero or unknown"}
     marks = [
         (f"no value: {unknown.get(name, 'cannot be known')}", absent & ~diverged & ~doubtful, "circle-open"),
+        ("only one of the two runs has this cell", unpaired, "line-ew-open"),
         ("not finite", absent & diverged, "x"),
         ("row not explained by the sources", doubtful & seen, "line-ne-open"),
     ]
@@ -234,7 +232,7 @@ def _marks(part: xr.Dataset, name: str) -> list[Spec]:
         rows, columns = np.nonzero(where)
         if len(rows):
             x, y = np.array(scales.names(part[across]))[columns], np.array(scales.names(part["reader"]))[rows]
-            color = theme.MUTED if symbol == "circle-open" else theme.ALERT
+            color = theme.MUTED if symbol in ("circle-open", "line-ew-open") else theme.ALERT
             marker = {"symbol": symbol, "color": color, "size": max(2, min(8, 160 // values.shape[1]))}
             style = {"mode": "markers", "name": label, "legendgroup": label, "hoverinfo": "name"}
             traces.append(style | {"x": x, "y": y, "marker": marker})

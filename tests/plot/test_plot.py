@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from oracles import gpt2, ours, tokens
+from planted import run_of
 from zoo.families import FAMILIES
 from zoo.ports import VOCAB, make_port
 
@@ -212,3 +213,27 @@ def test_drift_and_the_scorecard_are_drawn_as_computed(seeds):
 def test_a_quantity_that_does_not_fit_a_figure_is_said(seeds, draw, name, labels, cause):
     with pytest.raises(al.InputError, match=cause):
         draw(seeds, name, **labels)
+
+
+@pytest.mark.parametrize("name", ["mixing", "ratio_to_uniform"])
+@pytest.mark.parametrize("by", ["source", "block"])
+def test_holes_that_stretching_makes_are_not_called_unknown(records, name, by):
+    pair = {"deep": records["block"], "shallow": records["gpt2"]}
+    marks = list(al.plot.difference(pair, name, by=by).select_traces({"type": "scatter"}))
+    assert {mark.name for mark in marks} == {"only one of the two runs has this cell"}
+    if by == "source":
+        # Layers 1 and 2 of the deep model both stand for layer 1 of the shallow one, which cannot read itself.
+        marked = {cell for mark in marks for cell in zip(mark.y, mark.x, strict=True)}
+        assert marked == {("attn.2", "attn.1"), ("attn.2", "mlp.1"), ("mlp.2", "mlp.1")}
+
+    pair["deep"] = records["block"].copy(deep=True)
+    pair["deep"]["mixing"].loc["final", "embed"] = np.nan
+    assert "no value: cannot be known" in {mark.name for mark in al.plot.difference(pair, "mixing", by=by).data}
+
+
+def test_every_kind_of_loss_has_a_line_of_its_own(records):
+    dense = dict.fromkeys(range(100), 3.0)
+    scalars = {"loss": dense, "train/loss": dense, "lm_loss": dense, "val/loss": {0: 3.0, 99: 2.0}}
+    figure = al.plot.loss(run_of({0: records["block"], 1: records["block"]}, scalars))
+    looks = {trace.name: (trace.line.dash, trace.line.width) for trace in figure.data if trace.name in scalars}
+    assert len(set(looks.values())) == len(scalars)
