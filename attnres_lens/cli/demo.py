@@ -8,7 +8,7 @@ import torch
 
 from attnres_lens.errors import OccupiedError
 from attnres_lens.models import ModelConfig
-from attnres_lens.models.config import Residual
+from attnres_lens.models.config import FAIR_NORM_EPS, Residual
 from attnres_lens.store import is_run, open_run, require_free, set_aside
 from attnres_lens.training.config import TrainConfig
 from attnres_lens.training.data import Corpus
@@ -36,7 +36,8 @@ def train_demo(folder: Path, steps: int, device: torch.device, watched: bool) ->
         torch.set_num_threads(min(MAX_THREADS, spare_threads))
     corpus = Corpus.standard_library()
     config = TrainConfig(steps=steps, every=min(25, max(1, steps // 4)), checkpoint_every=100, per_token=True)
-    jobs = [TrainingJob(folder / f"demo-{name}.zarr", corpus, ModelConfig(residual=name), config) for name in SCHEMES]
+    models = [ModelConfig(residual=name, norm_eps=FAIR_NORM_EPS) for name in SCHEMES]
+    jobs = [TrainingJob(folder / f"demo-{model.residual}.zarr", corpus, model, config) for model in models]
     for job in jobs:
         _make_room_for(job)
     waiting = [job for job in jobs if not job.is_finished()]

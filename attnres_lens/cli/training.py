@@ -4,17 +4,18 @@ import re
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tyro.conf import OmitArgPrefixes, Positional
 
 from attnres_lens.cli import launch
 from attnres_lens.errors import InputError
 from attnres_lens.models.config import ModelConfig
-from attnres_lens.training.config import DataConfig, RetrofitConfig, TrainConfig
+from attnres_lens.training.config import STANDARD_LIBRARY, DataConfig, RetrofitConfig, TrainConfig
 
 if TYPE_CHECKING:
     from attnres_lens.studies.design import Design
+    from attnres_lens.training.data import Corpus
     from attnres_lens.training.job import TrainingJob
 
 ALL_RUNS = "1/1"
@@ -26,7 +27,7 @@ class TrainCommand:
     """Train one of our models on text, or tune a pretrained one as AttnRes, and record it. Also runs under torchrun."""
 
     text: Positional[Path]
-    """A text, JSON, JSON Lines, .bin or .npy file, or a folder of them."""
+    """A text, JSON, JSON Lines, .bin or .npy file, a folder of them, or python-stdlib for Python's own source."""
     out: Path | None = None
     """The run; by default named after the scheme or the model, in the folder of runs. Checkpoints go beside it."""
     device: str = "auto"
@@ -53,18 +54,24 @@ class TrainCommand:
             print(f"{out}: held-out loss {loss:.3f}. Checkpoints are in {checkpoints_of(out)}.")
 
     def _job(self, out: Path) -> "TrainingJob":
-        from attnres_lens.training.data import Corpus
         from attnres_lens.training.job import TrainingJob, with_vocabulary
         from attnres_lens.training.tuning import Tuning
 
         if self.tuning.retrofit is None:
-            corpus = Corpus.read(self.text, self.data)
+            corpus = self._corpus()
             return TrainingJob(out, corpus, with_vocabulary(self.model, corpus), self.training)
         tuning = Tuning.load(self.tuning, self.model)
         tokenizer = getattr(tuning.model, "tokenizer", None)
         if tokenizer is None and self.data.tokenizer is None:
             raise InputError(f"{self.tuning.retrofit} has no tokenizer. Name one with --tokenizer.")
-        return TrainingJob(out, Corpus.read(self.text, self.data, tokenizer), tuning, self.training)
+        return TrainingJob(out, self._corpus(tokenizer), tuning, self.training)
+
+    def _corpus(self, tokenizer: Any = None) -> "Corpus":
+        from attnres_lens.training.data import Corpus
+
+        if str(self.text) == STANDARD_LIBRARY and not self.text.exists():
+            return Corpus.standard_library(self.data, tokenizer)
+        return Corpus.read(self.text, self.data, tokenizer)
 
     def _run_name(self) -> str:
         if self.tuning.retrofit is None:

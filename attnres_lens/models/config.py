@@ -20,6 +20,9 @@ CHECKPOINT_FORMAT = "attnres-lens"
 #: A retrofit's name among its model's modules, and the key of its settings in a Hugging Face configuration.
 RETROFIT = "attnres_retrofit"
 
+#: A `norm_eps` so small that it damps no scheme's first inputs, so that all schemes start as the same function.
+FAIR_NORM_EPS = 1e-12
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
@@ -40,7 +43,7 @@ class ModelConfig:
     vocab_size: int = 256
     """With 256, the model reads text as UTF-8 bytes."""
     norm_eps: float = 1e-6
-    """Added to the mean square in every RMSNorm."""
+    """Added to the mean square in every RMSNorm. To compare schemes, use 1e-12: the default can damp AttnRes."""
     rope_base: float = 10_000.0
     """Base of the rotary frequencies."""
     tie_embeddings: bool = False

@@ -6,6 +6,9 @@ from typing import Literal
 
 from attnres_lens.errors import InputError, require_count
 
+#: The name that stands for Python's standard library, wherever a corpus is named.
+STANDARD_LIBRARY: Literal["python-stdlib"] = "python-stdlib"
+
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:

@@ -65,11 +65,11 @@ class Corpus:
         return cls._from_tokens(path.resolve().name, tokens, tokenizer)
 
     @classmethod
-    def standard_library(cls, config: DataConfig | None = None) -> "Corpus":
-        """Read Python's standard library, which is real text that every machine has. `config` may name a tokenizer."""
+    def standard_library(cls, config: DataConfig | None = None, tokenizer: Any = None) -> "Corpus":
+        """Read Python's standard library, which is real text that every machine has. The arguments are as in `read`."""
         folder = Path(sysconfig.get_path("stdlib"))
         files = _readable(sorted(folder.glob("*.py")))
-        tokenizer = _choose_tokenizer(config or DataConfig(), None)
+        tokenizer = _choose_tokenizer(config or DataConfig(), tokenizer)
         tokens = _tokenise(map(read_lines, files), tokenizer)
         return cls._from_tokens("Python's standard library", tokens, tokenizer)
 

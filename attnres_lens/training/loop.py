@@ -14,8 +14,10 @@ from tqdm.auto import tqdm
 
 from attnres_lens.errors import InputError
 from attnres_lens.hooks.recording.recorder import Recorder
+from attnres_lens.models import Transformer
 from attnres_lens.training.config import TrainConfig
 from attnres_lens.training.job import TrainingJob
+from attnres_lens.training.norm_damping import warn_of_damping
 from attnres_lens.training.state import restore_state, save_state
 from attnres_lens.training.tokens import TokenSequence
 
@@ -51,6 +53,8 @@ def train(
     model = job.make_model(device)
     optimizer = job.make_optimizer(model)
     first_step = restore_state(job.out, model, optimizer) if resume else 0
+    if rank == 0 and first_step == 0 and isinstance(model, Transformer):
+        warn_of_damping(model, held_out[: min(PROBE_SEQUENCES, config.batch_size), :-1])
     parallel_model = nn.parallel.DistributedDataParallel(model) if n_ranks > 1 else model
 
     held_out_loss = None

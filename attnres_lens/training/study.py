@@ -14,11 +14,10 @@ from attnres_lens.errors import InputError, NotFoundError
 from attnres_lens.models.config import ModelConfig
 from attnres_lens.studies.design import PAPER_NUMBERS, Against, Design
 from attnres_lens.text import read_text
-from attnres_lens.training.config import DataConfig, TrainConfig
+from attnres_lens.training.config import STANDARD_LIBRARY, DataConfig, TrainConfig
 from attnres_lens.training.toml_tables import TableSchema
 
 SHIPPED = Path(__file__).parent / "shipped"
-STANDARD_LIBRARY: Literal["python-stdlib"] = "python-stdlib"
 MAX_RUNS = 10_000
 MAX_NAME_BYTES = 200
 
