@@ -26,6 +26,7 @@ lint: .venv/.installed-dev
 benchmarks: .venv/.installed-dev
 	$(BIN)/python benchmarks/schemes.py $(ARGS)
 	$(BIN)/python benchmarks/recording.py $(ARGS)
+	$(BIN)/python benchmarks/prefill.py
 	$(BIN)/python benchmarks/store.py
 	$(BIN)/python benchmarks/depth.py
 	$(BIN)/python benchmarks/discovery.py

@@ -5,4 +5,5 @@ from .schemes.attnres import DepthAttention as DepthAttention
 from .schemes.attnres import depth_attention as depth_attention
 from .schemes.interface import Scheme as Scheme
 from .schemes.registry import register_scheme as register_scheme
+from .sharded import shard_prefill as shard_prefill
 from .transformer import Transformer as Transformer
