@@ -31,10 +31,12 @@ from .loggers.to_tensorboard import TensorBoardLogger as TensorBoardLogger
 from .loggers.to_wandb import WandbLogger as WandbLogger
 from .retrofitting.handle import Retrofit as Retrofit
 from .retrofitting.handle import retrofit as retrofit
+from .scoring.evaluating import evaluate as evaluate
 from .series import capture_checkpoints as capture_checkpoints
 from .store import open_run as open_run
 from .store import open_runs as open_runs
 from .store import save_ablation as save_ablation
 from .store import save_run as save_run
+from .store import save_scores as save_scores
 
 __version__: str

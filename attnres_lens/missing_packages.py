@@ -25,7 +25,7 @@ OF_THE_WHOLE_INSTALL = {
     "tyro": "tyro>=1.0",
 }
 #: What the whole install leaves out too.
-OPTIONAL = {"tensorboard": "tensorboard", "wandb": "wandb"}
+OPTIONAL = {"lm_eval": "lm-eval>=0.4.13,<0.5", "tensorboard": "tensorboard", "wandb": "wandb"}
 
 
 class MissingPackageFinder:

@@ -10,6 +10,7 @@ from attnres_lens.analysis.joining import caveats
 from attnres_lens.analysis.losses import with_loss_name
 from attnres_lens.analysis.queries import align, difference, drift, history, measure
 from attnres_lens.analysis.scaling import compute_multiplier, fit_scaling
+from attnres_lens.analysis.scores import score_table
 from attnres_lens.analysis.seeds import group_seeds, seed_band, settings
 from attnres_lens.analysis.selection import by_name, record_at, records, steps
 from attnres_lens.analysis.step_history import spike_records
@@ -33,6 +34,7 @@ __all__ = [
     "measure",
     "record_at",
     "records",
+    "score_table",
     "scorecard",
     "seed_band",
     "settings",

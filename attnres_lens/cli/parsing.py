@@ -8,11 +8,13 @@ from typing import Any
 
 import tyro
 
-from attnres_lens.cli import measuring, reporting, serving, training
+from attnres_lens.cli import measuring, reporting, scoring, serving, training
 from attnres_lens.errors import LensError
 
 DESCRIPTION = "See how a transformer mixes information across depth."
-COMMANDS: dict[str, Any] = serving.COMMANDS | measuring.COMMANDS | training.COMMANDS | reporting.COMMANDS
+COMMANDS: dict[str, Any] = (
+    serving.COMMANDS | measuring.COMMANDS | training.COMMANDS | scoring.COMMANDS | reporting.COMMANDS
+)
 
 
 def parse(args: Sequence[str] | None) -> Any:

@@ -17,6 +17,7 @@ from attnres_lens.analysis.selection import Data, Run, by_name, oldest_first
 from attnres_lens.errors import InputError, LensWarning
 from attnres_lens.files import PathLike
 from attnres_lens.reporting import files, overview, sections
+from attnres_lens.reporting.scores import score_rows
 from attnres_lens.reporting.sections import Section
 
 #: Heatmaps show one seed of each model, and no more models than this.
@@ -58,6 +59,7 @@ def _page(runs: Mapping[str, Run], step: int | None) -> Iterator[str]:
         caveats=analysis.caveats(runs),
         findings=figures.findings.to_dict("records"),
         card=None if figures.card is None else overview.claims(figures.card),
+        scores=score_rows(runs, step),
         sections=sections,
         figures=drawn,
         plotly=get_plotlyjs(),

@@ -10,6 +10,7 @@ from attnres_lens.store.remote import UnreachableError
 from attnres_lens.store.root import is_run, last_commit
 from attnres_lens.store.saving import save_run
 from attnres_lens.store.scalars import scalar_key
+from attnres_lens.store.scores import save_scores
 from attnres_lens.store.writer import RunWriter
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "run_location",
     "save_ablation",
     "save_run",
+    "save_scores",
     "scalar_key",
     "set_aside",
     "verify_run",
