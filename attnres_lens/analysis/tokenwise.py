@@ -6,13 +6,13 @@ import xarray as xr
 from attnres_lens.analysis.evaluation import at_step, each_at
 from attnres_lens.analysis.regrouping import Regrouping
 from attnres_lens.analysis.selection import Data, Run, by_name, group, load, record_at
+from attnres_lens.analysis.spelling import labels_of, spelled
 from attnres_lens.analysis.weights import bare, mean
 from attnres_lens.errors import InputError, require_count
 from attnres_lens.schema import listed
 
 ABOUT = ("token_sequence", "token_position", "token_id", "token_text")
 ABOUT_PATCHES = ("token_kind", "token_row", "token_column")
-_SIGNS = {ord("\n"): "↵", ord("\t"): "⇥"} | {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"}
 
 
 def has_tokens(run: Run) -> bool:
@@ -44,15 +44,16 @@ def tokens(data: Data, step: int | None = None) -> xr.Dataset:
     assert record is not None
     found = load(record)
     found = found.isel(token=found["token_position"].values >= 0)
-    labels = [
-        spelled(*text_and_id) for text_and_id in zip(found["token_text"].values, found["token_id"].values, strict=True)
-    ]
-    return found.assign(label=("token", np.array(labels, str)))
+    return found.assign(label=("token", np.array(labels_of(found), str)))
 
 
-def spelled(text: str, token_id: int) -> str:
-    """Return a token's text with control characters as signs. Without a tokenizer, a token goes by its id."""
-    return str(text).translate(_SIGNS) or (f"#{token_id}" if token_id >= 0 else "?")
+def sampled_from(run: Run, kept: xr.Dataset) -> int | None:
+    """Return how many tokens were measured, if the `kept` ones of `tokens` are only a sample of them."""
+    record = record_at(run, int(kept["step"]) if "step" in kept.coords else None)
+    if record is None or int(record["n_solved"]) != kept.sizes["token"]:
+        return None
+    n_measured = int(record["n_tokens"])
+    return n_measured if n_measured > kept.sizes["token"] else None
 
 
 def of_token(data: Data, name: str, token: int, step: int | None = None, by: Regrouping | None = None) -> xr.Dataset:
@@ -65,6 +66,22 @@ def of_token(data: Data, name: str, token: int, step: int | None = None, by: Reg
         raise InputError(f"{key} keeps {count} tokens, counted from 0; got token {token}.")
     part = at_step(run, name, step, by, token=token % count) or each_at(run, name, step).popitem()[1]
     return part.assign_coords({column: found[column].values[token] for column in (*ABOUT, "label")})
+
+
+def logit_terms(data: Data, token: int, step: int | None = None) -> xr.Dataset:
+    """Return the terms that add up to one token's predicted logit: each source's share, and the bias if there is one.
+
+    Beside them are the `token_logit` itself, and the token that is `predicted`.
+    """
+    names = ("token_logit_share", "token_logit_bias", "token_logit", "token_predicted_text", "token_predicted_id")
+    part, *rest = (of_token(data, name, token, step) for name in names)
+    bias, logit, text, token_id = (other[name].item() for other, name in zip(rest, names[1:], strict=True))
+    shares, sources = part["token_logit_share"].values.astype(float), part["source"].values.tolist()
+    if bias:
+        shares, sources = np.r_[shares, bias], [*sources, "bias"]
+    about = {name: coordinate for name, coordinate in part.coords.items() if not coordinate.dims}
+    terms = {"token_logit_share": ("source", shares), "token_logit": logit, "predicted": spelled(text, token_id)}
+    return xr.Dataset(terms, {"source": sources} | about)
 
 
 def per_token(data: Data, name: str, step: int | None = None, **labels: str) -> xr.Dataset:

@@ -39,8 +39,10 @@ def patch_figure(found: xr.Dataset, title: str, name: str, token: int | None) ->
         labels[rows[places] - TOP_ROW, columns[places]] = [
             f"token {place}, {theme.literal(found['label'].values[place])}" for place in places
         ]
+        numbers = np.full((*shape, 1), None)  # a click on a cell reports the first of its own values
+        numbers[rows[places] - TOP_ROW, columns[places], 0] = places.tolist()
         look = {"type": "heatmap", "coloraxis": "coloraxis", "xgap": 1, "ygap": 1, "hoverongaps": False}
-        hover = {"text": labels, "hovertemplate": "%{text}: %{z:.4g}<extra></extra>"}
+        hover = {"text": labels, "customdata": numbers.tolist(), "hovertemplate": "%{text}: %{z:.4g}<extra></extra>"}
         grid.add(panel, look | hover | {"name": name, "z": cells, "y0": TOP_ROW, "dy": 1})
         other_kinds = dict.fromkeys(found["token_kind"].values[places][~is_patch[places]])
         heading = title if len(shown) == 1 else f"image {image}" if panel else f"image {image} · {title}"

@@ -9,20 +9,29 @@ import xarray as xr
 from attnres_lens.analysis import tokenwise
 from attnres_lens.analysis.evaluation import long_name
 from attnres_lens.analysis.selection import Data
-from attnres_lens.errors import InputError
+from attnres_lens.analysis.spelling import REST
+from attnres_lens.errors import InputError, require_count
 from attnres_lens.plot import heatmaps, scales, theme
 from attnres_lens.plot.grid import PanelGrid
 from attnres_lens.plot.heatmaps import Across
 from attnres_lens.plot.patches import patch_figure
 
-#: A line of text is this many characters wide, and a token takes `PADDING` more than its own.
+#: By default a line of text is this many characters wide. A token takes `PADDING` more than its own.
 COLUMNS, PADDING = 100, 0.5
+#: The pixels that a character needs, and that the margins and the colour bar take.
+CHARACTER_WIDTH, BESIDE_THE_TEXT = 8.4, 100
 LINE_HEIGHT = 27
 LONGEST = 24
 
 
 def text(
-    data: Data, name: str = "token_entropy", step: int | None = None, *, token: int | None = None, **labels: str
+    data: Data,
+    name: str = "token_entropy",
+    step: int | None = None,
+    *,
+    token: int | None = None,
+    columns: int = COLUMNS,
+    **labels: str,
 ) -> go.Figure:
     """Draw the measured text, with each token coloured by a quantity. An image's tokens lie on its patch grid.
 
@@ -31,19 +40,23 @@ def text(
         name: A quantity with a value for each token.
         step: Each run gives its latest record up to this step, or its first if all come later. By default, its last.
         token: A token to frame, by its number among those kept.
+        columns: How many characters a line holds. In a figure too narrow for them, the letters shrink.
         labels: The weight to show, as in `reader="final", source="embed"`. Without a reader, the mean over readers.
     """
-    key, _ = tokenwise.one_run(data)
+    require_count("columns", columns, least=LONGEST + 2)
+    key, run = tokenwise.one_run(data)
     found = tokenwise.per_token(data, name, step, **labels)
     chosen = [f"{dim} {theme.literal(label)}" for dim, label in labels.items()]
     chosen += ["mean over readers"] if "reader" not in labels and "reader" in heatmaps.dims_of(name) else []
+    n_measured = tokenwise.sampled_from(run, found)
+    chosen += [f"{found.sizes['token']:,} of {n_measured:,} tokens"] if n_measured else []
     about = " · ".join([theme.literal(long_name(name, found["value"])), *chosen]) + theme.of_heads(found["value"])
     title = theme.panel_title(key, found, about)
     if "token_row" in found:
         return patch_figure(found, title, name, token)
     values = found["value"].values.astype(float)
-    words = [word if len(word) <= LONGEST else f"{word[: LONGEST - 1]}…" for word in found["label"].values.tolist()]
-    starts, widths, lines, gaps = _typeset(words, found["token_sequence"].values, found["token_position"].values)
+    words = [_shortened(word) for word in found["label"].values.tolist()]
+    starts, widths, lines, gaps = _typeset(words, found, columns)
     scale = scales.span(values, 0.1)
     height = LINE_HEIGHT * max(4, int(lines.max(initial=0)) + 1)
     grid, known = PanelGrid([1], height), np.isfinite(values)
@@ -61,33 +74,53 @@ def text(
         }
         style = {"width": 0.84, "textposition": "inside", "insidetextanchor": "middle", "textangle": 0}
         marker = fill | {"line": {"width": 0}, "cornerradius": 3}
-        shown = {"name": "no value", "showlegend": where is not known, "constraintext": "none", "marker": marker}
+        shown = {"name": "no value", "showlegend": where is not known, "constraintext": "inside", "marker": marker}
         if where.any():
             grid.add(0, bars | style | shown)
     if len(gaps):
         dots = {"mode": "markers", "marker": {"color": theme.MUTED, "size": 4}, "hoverinfo": "skip"}
         grid.add(0, dots | {"x": gaps[:, 0], "y": gaps[:, 1], "name": "tokens outside the sample"})
+    if REST in words:
+        grid.explain(f"{REST} the rest of a character", {"mode": "markers", "marker": {"color": "rgba(0, 0, 0, 0)"}})
     if token is not None and -len(words) <= token < len(words):
         box = {"x0": starts[token] - 0.06, "x1": starts[token] + widths[token] - 0.06}
         box |= {"y0": lines[token] - 0.48, "y1": lines[token] + 0.48}
         grid.layout["shapes"].append(box | {"type": "rect", "line": {"color": theme.RUN_COLORS[1], "width": 2.5}})
     hidden = {"visible": False, "fixedrange": True}
-    axes = hidden | {"range": [-0.2, COLUMNS + 0.2]}, hidden | {"range": [height / LINE_HEIGHT - 0.5, -0.5]}
+    axes = hidden | {"range": [-0.2, columns + 0.2]}, hidden | {"range": [height / LINE_HEIGHT - 0.5, -0.5]}
     grid.frame(0, title, *axes)
     return grid.figure(bottom=8, left=4, barmode="overlay", coloraxis=scale.axis(theme.literal(name), min(height, 240)))
 
 
-def _typeset(words: list[str], sequences: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, ...]:
+def columns_within(pixels: int) -> int:
+    """Return the `columns` at which `text` fills a figure of this width with letters of their full size."""
+    return max(LONGEST + 2, int((pixels - BESIDE_THE_TEXT) / CHARACTER_WIDTH))
+
+
+def _width(word: str) -> int:
+    """Return how many columns a word takes. Chinese and emoji take two each, and an accent on a letter takes none."""
+    letters = [letter for letter in word if not unicodedata.combining(letter)]
+    return max(1, sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in letters))
+
+
+def _shortened(word: str) -> str:
+    if _width(word) <= LONGEST:
+        return word
+    while _width(word) >= LONGEST:
+        word = word[:-1]
+    return f"{word}…"
+
+
+def _typeset(words: list[str], tokens: xr.Dataset, columns: int) -> tuple[np.ndarray, ...]:
     """Return each token's start, width and line, and the spots where tokens are missing. A sequence starts a line."""
-    widths = np.array(
-        [sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in word) + PADDING for word in words]
-    )
+    sequences, positions = tokens["token_sequence"].values, tokens["token_position"].values
+    widths = np.array([_width(word) + PADDING for word in words])
     starts, lines, gaps = np.zeros(len(words)), np.zeros(len(words)), []
     x, line = 0.0, 0
     for at, width in enumerate(widths):
         is_first = at == 0 or sequences[at] != sequences[at - 1]
         gap = float(positions[at] != (0 if is_first else positions[at - 1] + 1))
-        if at and (is_first or x + gap + width > COLUMNS):
+        if at and (is_first or x + gap + width > columns):
             x, line = 0.0, line + 1
         if gap:
             gaps.append((x + 0.45, line))
@@ -123,18 +156,13 @@ def logit_shares(data: Data, token: int, step: int | None = None) -> go.Figure:
         token: The token's number among those kept, from 0.
         step: Each run gives its latest record up to this step, or its first if all come later. By default, its last.
     """
-    names = ("token_logit_share", "token_logit_bias", "token_logit", "token_predicted_text", "token_predicted_id")
-    part, *rest = (tokenwise.of_token(data, name, token, step) for name in names)
-    bias, logit, word, word_id = (other[name].item() for other, name in zip(rest, names[1:], strict=True))
-    shares, labels = part["token_logit_share"].values.astype(float), part["source"].values.tolist()
-    if bias:
-        shares, labels = np.r_[shares, bias], [*labels, "bias"]
-    along = xr.DataArray(labels)
+    part = tokenwise.logit_terms(data, token, step)
+    shares, along, logit = part["token_logit_share"].values, part["source"], part["token_logit"].item()
     grid = PanelGrid([1], 240)
     colors = np.where(shares < 0, theme.DIVERGING[1], theme.DIVERGING[-2])
     bars = {"type": "bar", "x": scales.names(along), "y": shares, "marker": {"color": colors}, "showlegend": False}
     grid.add(0, bars | {"name": "share", "hovertemplate": "%{x}: %{y:+.4g}<extra></extra>"})
-    predicted = theme.literal(tokenwise.spelled(word, word_id))
+    predicted = theme.literal(part["predicted"].item())
     title = theme.panel_title(_quoted(part), part, f"predicts “{predicted}” with a logit of {logit:.4g}, the bars' sum")
     zero = {"zeroline": True, "zerolinecolor": theme.MUTED, "zerolinewidth": 1}
     xaxis = scales.labelled(along, False, ticks=34) | theme.titled("source")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from attnres_lens.errors import InputError
 from attnres_lens.hooks.core.inputs import is_text
+from attnres_lens.hooks.core.token_text import token_text
 from attnres_lens.text import require_characters
 
 Targets = str | int | Sequence[str] | Sequence[int] | Tensor | np.ndarray
@@ -36,7 +37,7 @@ def _one_id(role: str, token: Any, prompt: str | None, tokenizer: Any) -> int:
     if not ids:
         raise InputError(f"The {role} {token!r} is empty. It must be exactly one token.")
     if len(ids) > 1:
-        pieces = [tokenizer.decode([piece]) for piece in ids] if isinstance(token, str) else ids
+        pieces = [token_text(tokenizer, piece) for piece in ids] if isinstance(token, str) else ids
         raise InputError(
             f"The {role} {token!r:.60} is {len(ids)} tokens, {pieces!r:.200}, but a logit belongs to a single token. "
             f"Give the first, {pieces[0]!r}, or move all but the last into the prompt."

@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 
 from attnres_lens.errors import InputError
+from attnres_lens.hooks.core.token_text import token_text
 from attnres_lens.hooks.core.wiring import Wiring
 from attnres_lens.hooks.measure.gradients import GradientNorms
 from attnres_lens.hooks.measure.measurement import Sample
@@ -110,7 +111,7 @@ def _token_variables(sample: Sample, order: np.ndarray, tokenizer: Any) -> dict[
 
 
 def _text(tokenizer: Any, token: int) -> str:
-    return "" if tokenizer is None or token < 0 else str(tokenizer.decode([token]))
+    return "" if tokenizer is None or token < 0 else token_text(tokenizer, token)
 
 
 def _note_heads(record: xr.Dataset, heads: int) -> None:

@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from attnres_lens.hooks.core.losses import IGNORED, Batch
+from attnres_lens.hooks.core.token_text import token_text
 from attnres_lens.spike_schema import SEQUENCE_TOKENS, WORST_SEQUENCES, WORST_TOKENS
 
 
@@ -97,4 +98,6 @@ def _padded(entries: Sequence[Entry], length: int) -> list[Entry]:
 
 
 def _text(ids: list[int], tokenizer: Any) -> str:
-    return " ".join(map(str, ids)) if tokenizer is None or not ids else str(tokenizer.decode(ids))
+    if tokenizer is None or not ids:
+        return " ".join(map(str, ids))
+    return token_text(tokenizer, ids[0]) if len(ids) == 1 else str(tokenizer.decode(ids))
