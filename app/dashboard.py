@@ -12,8 +12,10 @@ PAGES = {
     "overview": "Overview",
     "mixing": "Depth mixing",
     "dilution": "Dilution and gradients",
+    "depth": "Depth use",
     "compare": "Compare",
     "tokens": "Tokens",
+    "diagnostics": "Diagnostics",
     "studies": "Studies",
 }
 

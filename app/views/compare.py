@@ -10,7 +10,6 @@ from controls import PageContext, Runs, choose_step, toolbar
 from attnres_lens import analysis, plot
 from attnres_lens.analysis.catalog import quantities_of
 from attnres_lens.analysis.evaluation import LIMIT, LOGGED, inputs, logged
-from attnres_lens.analysis.regrouping import Regrouping
 from attnres_lens.analysis.selection import over_training
 from attnres_lens.reporting import sections, tables
 from attnres_lens.reporting.sections import Section
@@ -68,11 +67,8 @@ def _difference(view: PageContext, step: int | None) -> None:
         depths = {record.sizes["source"] for record in analysis.records(pair).values()}
         offered = DIFFERENCES if len(depths) < 2 else {key: DIFFERENCES[key] for key in ("ratio_to_uniform", "mixing")}
         name, by = address.segments("Of", "show", offered), address.segments("By", "by", BY)
-    chart("difference", partial(plot.difference, pair, name, step, by=by), partial(_gaps, pair, name, step, by))
-
-
-def _gaps(pair: Runs, name: str, step: int | None, by: Regrouping) -> str:
-    return tables.to_csv(analysis.difference(pair, name, step, by=by))
+    draw = partial(plot.difference, pair, name, step, by=by)
+    chart("difference", draw, partial(tables.of_difference, pair, name, step, by))
 
 
 def _training(view: PageContext, runs: Runs) -> None:

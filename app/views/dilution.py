@@ -21,7 +21,7 @@ SUMMARIES = {"median": "Median", "mean": "Mean", "max": "Max", "first": "First t
 DETAILS = {
     "dilution": sections.DILUTION,
     "gradients": sections.GRADIENTS,
-    "statistic": sections.STATISTIC,
+    "statistic": sections.STATISTIC.adding("Add your own with `statistics=`, in `capture` or in the recorder."),
     "steps": Section(
         "Depth by step", "Each column is one record's profile, with depth running down. All runs share one scale."
     ),

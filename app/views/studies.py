@@ -12,6 +12,7 @@ from controls import PageContext, Runs
 from attnres_lens import studies
 from attnres_lens.reporting import tables
 from attnres_lens.reporting.sections import Section
+from attnres_lens.studies.figures import drawn_against, figure_caveats
 
 NO_STUDY = """attnres-lens sweep schemes     # or block-size, scaling, depth-width, or a STUDY.toml of your own"""
 FIGURES = {
@@ -42,12 +43,12 @@ def show(view: PageContext) -> None:
     if table is None:
         return
     runs = {key: run for key, run in runs.items() if key not in lost}
-    for caveat in table.attrs["caveats"]:
+    for caveat in [*table.attrs["caveats"], *figure_caveats(table)]:
         markup.note(caveat, "warning")
     # Over a grid, an arm is several models, so the colour of none: two arms could even get the same one.
     colors = {run.attrs["config"]["arm"]: view.colors[key] for key, run in reversed(runs.items())}
     colors = colors if table.sizes["point"] == 1 else {}
-    with card("study", FIGURES[table.attrs["against"]]):
+    with card("study", FIGURES[drawn_against(table)]):
         chart("study-figure", partial(_figure, runs, colors), partial(_data, runs))
     with card("results", Section("Results", COLUMNS)):
         for frame in reversed(studies.frames(table)):

@@ -1,19 +1,26 @@
 """Tokens: the measured text in colour, one token's own mixing, and the ablations that a run stores."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import address
 import markup
-import streamlit as st
 import xarray as xr
-from cards import attempt, card, chart
+from cards import attempt, card, chart, remembered
 from controls import PageContext, Runs, choose_step, toolbar
 
 from attnres_lens import analysis, plot
 from attnres_lens.analysis import effects, tokenwise
+from attnres_lens.analysis.claims import is_standard
 from attnres_lens.analysis.evaluation import inputs
+from attnres_lens.plot.patches import MAX_IMAGES
+from attnres_lens.plot.tokens import columns_within
 from attnres_lens.reporting import sections, tables
 from attnres_lens.reporting.sections import Section
+from views import parts
+from views.width import card_width
 
 ABLATED_AT_ONCE = 6
 COLORS = {
@@ -26,6 +33,10 @@ COLORS = {
         "Logit share", "What the chosen source adds directly to the logit of each prediction."
     ),
 }
+MATRICES = {"token_mixing": "Weight", "token_contribution": "Contribution"}
+OWN_MIXING = Section("This token's own mixing", "The other pages show means over tokens. This is a single one.")
+USUAL_WIDTH = 940
+PER_TOKEN = "attnres-lens capture MODEL --per-token"
 NO_TOKENS = """with al.Recorder(model, "runs/mine.zarr", probe=batch, per_token=True) as rec: ...
 al.save_run({0: al.capture(model, text, per_token=True)}, "runs/look.zarr")"""
 NO_ABLATIONS = 'al.save_ablation(al.ablate(model, text, by="source"), "runs/mine.zarr")'
@@ -38,11 +49,9 @@ def show(view: PageContext) -> None:
     if having:
         _tokens(having, step)
     else:
-        with card("text", Section("Tokens", "None of the chosen runs keeps its tokens. Either of these lines does.")):
-            st.code(NO_TOKENS, language="python")
-    # An ablation may come after the last record, so the slider's right end shows the latest of all.
-    is_at_end = step is not None and step == analysis.steps(view.runs)[-1]
-    _ablations(view, None if is_at_end else step)
+        caption = "None of the chosen runs keeps its tokens. Each of these lines does."
+        parts.how_to("text", Section("Tokens", caption), PER_TOKEN, NO_TOKENS)
+    _ablations(view, parts.open_ended(view.runs, step))
 
 
 def _tokens(runs: Runs, step: int | None) -> None:
@@ -60,26 +69,54 @@ def _tokens(runs: Runs, step: int | None) -> None:
         return
     token = address.number("token")
     token = token if token is not None and token < found.sizes["token"] else _word_near_middle(found)
-    with card("text", Section("The measured text", f"{COLORS[name].caption} Click a token.")):
-        draw = partial(plot.text, run, name, step, token=token, **labels)
-        chart(
-            "text", draw, partial(_text, run, name, step, labels), lambda point: address.write(token=point.get("first"))
-        )
-    with card(
-        "matrix", Section("This token's own mixing", "The other pages show means over tokens. This is a single one.")
-    ):
-        data = partial(_of_token, run, "token_mixing", token, step)
-        chart("token-matrix", partial(plot.token_matrix, run, token, step), data)
+    is_image = "token_row" in found
+    title, unit = ("The measured images", "patch") if is_image else ("The measured text", "token")
+    with card("text", Section(title, f"{COLORS[name].caption} Click a {unit}.")):
+        columns = columns_within(card_width(USUAL_WIDTH))
+        draw = partial(plot.text, run, name, step, token=token, columns=columns, **labels)
+        chart("text", draw, partial(_text, run, name, step, labels), _choose_token)
+        _note_what_is_missing(runs[key], found)
+    with card("matrix", OWN_MIXING):
+        # A standard residual's weights are all 1, so there the sizes say more.
+        is_uniform, _ = attempt(partial(is_standard, runs[key]))
+        default = "token_contribution" if is_uniform else "token_mixing"
+        matrix = address.segments("Matrix", "matrix", MATRICES, default)
+        draw = partial(plot.token_matrix, run, token, step, name=matrix)
+        chart("token-matrix", draw, partial(tables.of_token, run, matrix, token, step))
     if "token_logit_share" in known:
         caption = (
             "What each source adds directly to the logit of the predicted next token. Indirect paths are not in it."
         )
         with card("logit", Section("This token's logit, by source", caption)):
-            data = partial(_of_token, run, "token_logit_share", token, step)
+            data = partial(tables.of_token, run, "token_logit_share", token, step)
             chart("logit-shares", partial(plot.logit_shares, run, token, step), data)
 
 
+def _choose_token(point: Mapping[str, Any]) -> None:
+    if point.get("first") is not None:
+        address.write(token=int(point["first"]))
+
+
+def _note_what_is_missing(run: xr.DataTree, tokens: xr.Dataset) -> None:
+    n_measured = tokenwise.sampled_from(run, tokens)
+    if n_measured:
+        markup.note(
+            f"They are a sample. To keep them all, pass --tokens {n_measured} to attnres-lens capture, or "
+            f"tokens={n_measured} in Python.",
+            lead=f"{tokens.sizes['token']:,} of {n_measured:,} tokens were kept.",
+        )
+    n_images = len(set(tokens["token_sequence"].values)) if "token_row" in tokens else 0
+    if n_images > MAX_IMAGES:
+        markup.note(f"These are the first {MAX_IMAGES} of {n_images} images. The CSV has them all.")
+    if any("\ufffd" in label for label in tokens["label"].values):
+        markup.note("Older runs store \ufffd for a token that is only a part of a character. A new capture shows it.")
+
+
 def _word_near_middle(tokens: xr.Dataset) -> int:
+    """Return the token to show until one is clicked: a word in the middle of the text, or an image's middle patch."""
+    if "token_row" in tokens:
+        rows, columns = tokens["token_row"].values, tokens["token_column"].values
+        return int((abs(rows - rows.max() // 2) + abs(columns - columns.max() // 2)).argmin())
     labels, places = tokens["label"].values.tolist(), tokens["token_position"].values
     middle = (places.max() + 1) // 2
     return min(range(len(labels)), key=lambda token: (not labels[token].strip().isalnum(), abs(places[token] - middle)))
@@ -100,33 +137,39 @@ def _labels(run: xr.DataTree, name: str) -> dict[str, str]:
 
 
 def _text(run: Runs, name: str, step: int | None, labels: dict[str, str]) -> str:
-    return tables.to_csv(tokenwise.per_token(run, name, step, **labels).rename(value=name))
-
-
-def _of_token(run: Runs, name: str, token: int, step: int | None) -> str:
-    return tables.to_csv(tokenwise.of_token(run, name, token, step))
+    return tables.to_csv(dict.fromkeys(run, tokenwise.per_token(run, name, step, **labels).rename(value=name)))
 
 
 def _ablations(view: PageContext, step: int | None) -> None:
     kinds = {found: found.replace("-", ", ") for run in view.runs.values() for found in effects.kinds(run)}
     if not kinds:
-        with card("ablation", Section("Ablations", "None of the chosen runs stores one. This line does.")):
-            st.code(NO_ABLATIONS, language="python")
+        caption = "None of the chosen runs stores one. This line does."
+        parts.how_to("ablation", Section("Ablations", caption), python=NO_ABLATIONS)
         return
     with toolbar():
         kind = address.select("Ablation", "ablation", kinds, width=200)
-        log = address.segments("Scale", "scale", {"log": "Log", "linear": "Linear"}) == "log"
-    having = {name: run for name, run in view.runs.items() if kind in effects.kinds(run)}
-    having = view.first_seeds(having)
-    runs = dict(list(having.items())[:ABLATED_AT_ONCE])
+        log = address.segments("Scale", "scale", parts.SCALES) == "log"
+        having = {name: run for name, run in view.runs.items() if kind in effects.kinds(run)}
+        runs, note_later_seeds = parts.side_by_side(view, having, ABLATED_AT_ONCE)
     data, look = partial(_effects, runs, kind, step), {"log": log, "colors": view.colors}
     with card("ablation", sections.ABLATION):
         chart("ablations", partial(plot.ablation, runs, kind, step, **look), data)
-        if len(runs) < len(having):
-            markup.note(f"These are the first {len(runs)} of {len(having)} runs. Choose fewer to see the others.")
+        _note_other_texts(runs, kind, step)
+        note_later_seeds()
     if kind != "alpha":
         with card("effect", sections.WEIGHT_AGAINST_EFFECT):
             chart("weight-against-effect", partial(plot.weight_against_effect, runs, kind, step, **look), data)
+
+
+def _note_other_texts(runs: Runs, kind: str, step: int | None) -> None:
+    with suppress(OSError):  # the chart has named the damaged run
+        caveat = remembered(partial(_text_caveat, runs, kind, step))
+        if caveat:
+            markup.note(caveat, "warning")
+
+
+def _text_caveat(runs: Runs, kind: str, step: int | None) -> str:
+    return effects.text_caveat(effects.each_ablation(runs, kind, step))
 
 
 def _effects(runs: Runs, kind: str, step: int | None) -> str:

@@ -1,12 +1,17 @@
 """Ablations, as `ablate` returned them or as a run stores them."""
 
+from collections.abc import Mapping
+
 import xarray as xr
 
+from attnres_lens.analysis.evaluation import DOCUMENTS_FOR_A_BAND
 from attnres_lens.analysis.selection import Data, Run, by_name, group, is_one_look, load, record_at
 from attnres_lens.errors import InputError
 from attnres_lens.schema import ABLATION_PREFIX, listed
 
 ORDER = ("source", "block", "edge", "alpha")
+#: A logit lens is stored as an ablation of this kind. It has figures of its own, so `kinds` leaves it out.
+LENS = "lens"
 
 
 def ablations(run: Run, step: int | None = None) -> dict[str, xr.Dataset]:
@@ -57,3 +62,34 @@ def each_ablation(data: Data, kind: str | None, step: int | None) -> dict[str, x
     if kind not in known:
         raise InputError(f"There is no ablation of the kind {kind!r} here, only {listed(known)}.")
     return {key: _read(run, kind, step) for key, run in runs.items() if kind in kinds(run)}
+
+
+def has_lens(run: Run) -> bool:
+    """Return whether a run stores a logit lens."""
+    return isinstance(run, xr.DataTree) and ABLATION_PREFIX + LENS in run.root.children
+
+
+def each_lens(data: Data, step: int | None) -> dict[str, xr.Dataset]:
+    """Return the stored logit lens of each run that has one: its latest up to the step, or else its first."""
+    lenses = {key: _read(run, LENS, step) for key, run in by_name(data).items() if has_lens(run)}
+    for key, lens in lenses.items():
+        if lens["n_sequences"] < DOCUMENTS_FOR_A_BAND:
+            lenses[key] = lens.drop_vars([name for name in lens.data_vars if str(name).endswith(("_low", "_high"))])
+    return lenses
+
+
+def by_text(results: Mapping[str, xr.Dataset]) -> list[list[str]]:
+    """Return the names of ablations or lenses, in groups that were made on the same tokens."""
+    groups: dict[str | None, list[str]] = {}
+    for key, result in results.items():
+        groups.setdefault(result.attrs.get("data", {}).get("digest"), []).append(key)
+    return list(groups.values())
+
+
+def text_caveat(results: Mapping[str, xr.Dataset]) -> str:
+    """Return a sentence if these ablations or lenses were made on different tokens, and otherwise an empty text."""
+    groups = by_text(results)
+    if len(groups) < 2:
+        return ""
+    sides = " against ".join(map(listed, groups))
+    return f"These were made on different texts, or with different tokenizers, so their sizes do not compare: {sides}."

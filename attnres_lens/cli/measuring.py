@@ -5,16 +5,17 @@ import math
 import re
 import shlex
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal
 
 from tyro.conf import Positional
 
 from attnres_lens.cli import launch
-from attnres_lens.errors import InputError, require_count
+from attnres_lens.errors import InputError, LensError, require_count
 from attnres_lens.files import PathLike
 from attnres_lens.text import read_lines
 
@@ -26,6 +27,8 @@ FAILED_CHECK = 1
 
 #: The text is measured as one sequence, so memory grows with it. Linux puts the same limit on a --text argument.
 MAX_TEXT_BYTES = 128 * 1024
+#: The lens runs the head once for each reader, so it reads only the beginning of a corpus.
+LENS_DOCUMENTS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +115,10 @@ class CaptureCommand(MeasuringOptions):
     """The key that holds the text in a corpus of JSON or JSON Lines."""
     token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
     """The type of the ids in a corpus of .bin files."""
+    audit: bool = True
+    """Also audit the model, and keep the result with the run."""
+    lens: bool = True
+    """Also keep the last checkpoint's logit lens; of a corpus, on its first 16 documents."""
 
     def run(self) -> None:
         """Capture the models into a run, and print what it holds."""
@@ -119,23 +126,57 @@ class CaptureCommand(MeasuringOptions):
         if not self.models:
             raise InputError("Name a model, as in: attnres-lens capture openai-community/gpt2")
         out = launch.output_location(self.out, f"{_run_name(self.models)}.zarr")
+        import torch
+
         from attnres_lens import capture_checkpoints
 
-        capture_checkpoints(
-            self.with_revisions(self.models),
-            inputs,
-            out,
-            steps=self.steps or None,
-            **self.loading_options(),
-            tokenizer=self.given_tokenizer(),
-            per_token=self.per_token,
-            grads=self.grads,
-            tokens=self.tokens,
-            stack=self.stack,
-            **reading,
-        )
-        print(f"{out}: {self._summary(out)}")
+        lens_inputs, lens_reading = inputs, reading
+        if self.corpus is not None:
+            lens_inputs, lens_reading = list(islice(inputs, LENS_DOCUMENTS)), reading | {"batch_size": 1}
+            inputs = chain(lens_inputs, inputs)
+        tokenizer = self.given_tokenizer()
+        # The model is loaded again below, and a function that draws its weights must then draw the same ones.
+        with torch.random.fork_rng(devices=[]):
+            capture_checkpoints(
+                self.with_revisions(self.models),
+                inputs,
+                out,
+                steps=self.steps or None,
+                **self.loading_options(),
+                tokenizer=tokenizer,
+                per_token=self.per_token,
+                grads=self.grads,
+                tokens=self.tokens,
+                stack=self.stack,
+                **reading,
+            )
+        print(f"{out}: {self._summary(out)}", flush=True)
+        self._examine(out, lens_inputs, lens_reading | {"tokenizer": tokenizer})
         print(f"See it with: attnres-lens dashboard {shlex.quote(str(out.parent))}")
+
+    def _examine(self, out: PathLike, lens_inputs: Any, lens_options: dict[str, Any]) -> None:
+        """Add the audit and the last checkpoint's lens, where the run lacks them. The run is whole without either."""
+        from attnres_lens import load_model, open_run
+        from attnres_lens.analysis.effects import each_lens
+        from attnres_lens.examining import add_audit, add_lens
+        from attnres_lens.hooks.core.inputs import SMALL_IDS
+
+        run = open_run(out)
+        checkpoints = run.attrs["series"]["checkpoints"]
+        last_step = max(map(int, checkpoints))
+        steps_with_lens = [int(lens.coords.get("step", 0)) for lens in each_lens(run, None).values()]
+        needs_lens = self.lens and last_step not in steps_with_lens and run.attrs.get("stack") != "encoder"
+        needs_audit = self.audit and "audit" not in run.attrs
+        if not needs_lens and not needs_audit:
+            return
+        with _as_extra("audit and no lens"):
+            model = load_model(checkpoints[str(last_step)], **self.loading_options())
+            if needs_audit:
+                with _as_extra("audit"):
+                    add_audit(model, SMALL_IDS, out)
+            if needs_lens:
+                with _as_extra("lens"):
+                    add_lens(model, lens_inputs, out, last_step, **lens_options)
 
     def _inputs(self) -> tuple[Any, dict[str, Any]]:
         """Return what to measure on, and the options of `capture` that say how to read it."""
@@ -170,6 +211,15 @@ class CaptureCommand(MeasuringOptions):
             f"{records} of {last.sizes['source']} sources on {tokens};{loss_clause} "
             f"at most {unexplained:.1g} unexplained."
         )
+
+
+@contextmanager
+def _as_extra(name: str) -> Iterator[None]:
+    """Say why an addition to a finished run failed, and go on. Running out of memory is a `RuntimeError`."""
+    try:
+        yield
+    except (LensError, RuntimeError) as error:
+        print(f"The run has no {name}. {error}", file=sys.stderr)
 
 
 def _counted(count: int, noun: str) -> str:

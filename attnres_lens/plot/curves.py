@@ -10,7 +10,7 @@ import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
 
-from attnres_lens.analysis.evaluation import LIMIT, as_list, each_over, long_name, losses
+from attnres_lens.analysis.evaluation import LIMIT, LOGGED, as_list, each_over, long_name, losses
 from attnres_lens.analysis.queries import each_drift
 from attnres_lens.analysis.regrouping import ALL, regroup
 from attnres_lens.analysis.selection import Data, over_training
@@ -25,6 +25,7 @@ MAX_POINTS = 2000
 #: The share of a loss curve that is its opening fall.
 OPENING = 0.05
 PANEL_HEIGHT = 220
+LONGEST_TITLE = 32
 DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
 #: The dashes and opacities of dense losses in the background. A broken line needs more ink to be seen.
 FAINT = tuple(zip(DASHES, (0.35, 0.6, 0.8, 0.6, 0.5, 0.5), strict=True))
@@ -74,14 +75,22 @@ def history(
         elif left:
             raise InputError(f"A curve of {name} needs a choice of {' and '.join(left)}, as in {left[0]}=….")
         title = theme.heading(theme.literal(long_name(name, sample)))
+        axis = theme.axis_name(name, sample)
+        if name.startswith(LOGGED):  # the user's own name keeps its case, and is said once
+            title, axis = f"<b>{theme.literal(_shortened(name.removeprefix(LOGGED)))}</b>", ""
         is_log = log and theme.suits_log(part[name] for part in parts.values())
-        panels.append((run_groups.lines(parts, name), title, " · ".join(chosen), theme.axis_name(name, sample), is_log))
+        panels.append((run_groups.lines(parts, name), title, " · ".join(chosen), axis, is_log))
     has_subtitles = len(panels) > 1 and any(note for _, _, note, _, _ in panels)  # one line would not hold them
     grid = PanelGrid(in_rows(len(names)), PANEL_HEIGHT, row_gap=ROW_GAP + SUBTITLE * has_subtitles)
     for panel, (lines, title, note, axis, is_log) in enumerate(panels):
         title += theme.subtitle(note) if has_subtitles else note and f" · {note}"
         _panel(grid, panel, lines, along, title, axis, is_log)
     return grid.figure()
+
+
+def _shortened(name: str) -> str:
+    """Return a name that fits above a panel. The end of a long name is what tells it from its neighbours."""
+    return name if len(name) <= LONGEST_TITLE else f"…{name[1 - LONGEST_TITLE :]}"
 
 
 def drift(data: Data, *, limit: int | None = LIMIT, seeds: Seeds = False, colors: Colors = None) -> go.Figure:
@@ -120,8 +129,13 @@ def loss(data: Data, *, along: Along = "step", seeds: Seeds = False, colors: Col
         seeds: True draws each group of seeds as its mean and range. A dict of lists names the groups.
         colors: A colour for each run, by its name.
     """
+    return loss_grid(RunGroups(data, seeds, colors), along).figure()
+
+
+def loss_grid(run_groups: RunGroups, along: Along = "step") -> PanelGrid:
+    """Return the one panel of `loss`, to which more can be added."""
     grid = PanelGrid([1], 300)
-    curves = _losses(RunGroups(data, seeds, colors), along)
+    curves = _losses(run_groups, along)
     if not curves:
         raise InputError("There is no loss to plot. Log one with rec.log(step, loss=loss).")
     front_label = next(iter(curves))
@@ -145,7 +159,7 @@ def loss(data: Data, *, along: Along = "step", seeds: Seeds = False, colors: Col
             grid.explain(label, style | {"mode": "lines", "line": style["line"] | {"color": theme.MUTED}})
     yaxis = _past_the_start(grid, 0) | theme.titled("loss" if len(curves) > 1 else front_label)
     grid.frame(0, "", theme.titled(along.replace("_", " ")), yaxis)
-    return grid.figure()
+    return grid
 
 
 def _fewest_points(lines: Iterable[Line]) -> int:

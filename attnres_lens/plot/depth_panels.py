@@ -1,6 +1,6 @@
 """One figure that says whether models use their depth."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import plotly.graph_objects as go
 import xarray as xr
 
 from attnres_lens.analysis.claims import is_standard
+from attnres_lens.analysis.effects import by_text, each_lens
 from attnres_lens.analysis.evaluation import at_hand, at_step, interval_names, with_interval
 from attnres_lens.analysis.layers import has_final_reader
 from attnres_lens.analysis.selection import Data, Run, records
@@ -25,6 +26,12 @@ NEEDED = ("block_influence", "write_ratio", "reader_cosine", "final_share", "inp
 KINDS = {"attn": "attention", "mlp": "the MLP", "cross": "cross-attention"}
 #: Each curve has this name, beside the ends of its interval and its uniform twin.
 VALUE = "value"
+#: The title and the axis of each variable of the logit lens.
+OF_LENS = {
+    "kl": ("distance from the prediction", "KL (nats)"),
+    "agreement": ("already predicts the same token", "share of tokens"),
+    "loss": ("loss if the model stopped here", "nats per token"),
+}
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,7 @@ def depth_use(
         data: A record, a run, or a dict of them by name.
         step: Each run gives its latest record up to this step, or its first if all come later. By default, its last.
         lens: Results of `al.logit_lens` under the same names, which add two panels. For one run, its result alone.
+            By default, those that the runs store.
         seeds: True draws each group of seeds as its mean and range. A dict of lists names the groups.
         colors: A colour for each run, by its name.
         theme: "screen", or "print" for black on white with a dash for each run.
@@ -64,30 +72,49 @@ def depth_use(
         al.plot.depth_use({name: al.capture(model, texts, batch_size=8) for name, model in models.items()})
     """
     run_groups = RunGroups(data, seeds, colors)
-    names = [*NEEDED, *(end for name in NEEDED for end in interval_names(name))]
-    found = records(at_hand(run_groups.runs, names, step), step)
-    measured = {key: record for key, record in found.items() if "reader_cosine" in record}
-    if not measured:
-        raise InputError("There is no record with reader_cosine here. Older runs lack it: capture the model again.")
-    choosing = {key: record for key, record in measured.items() if not is_standard(run_groups.runs[key])}
-    panels = [
-        *_of_stream(measured),
-        *_of_lenses(_by_run(lens, run_groups.runs), found),
-        *_of_weights(choosing, measured),
-    ]
-    grid = PanelGrid(in_rows(len(panels)), PANEL_HEIGHT, row_gap=ROW_GAP + SUBTITLE)
-    for number, panel in enumerate(panels):
-        _draw(grid, number, panel, run_groups)
-    lacking = [key for key in run_groups.runs if key not in measured]
+    panels = panels_of_depth_use(run_groups.runs, step, lens)
+    grid = _grid(panels, run_groups)
+    lacking = [key for key in run_groups.runs if key not in panels[0].curves]
     if lacking:
         blank = {"mode": "markers", "marker": {"symbol": "circle-open", "color": MUTED}}
         grid.explain(f"not measured: {literal(listed(lacking))}", blank)
     return themed(grid.figure(), theme)
 
 
+def panels_of_depth_use(runs: Mapping[str, Run], step: int | None, lens: Any = None) -> list[DepthPanel]:
+    """Return the panels of `depth_use`, with their numbers."""
+    names = [*NEEDED, *(end for name in NEEDED for end in interval_names(name))]
+    found = records(at_hand(runs, names, step), step)
+    measured = {key: record for key, record in found.items() if "reader_cosine" in record}
+    if not measured:
+        raise InputError("There is no record with reader_cosine here. Older runs lack it: capture the model again.")
+    choosing = {key: record for key, record in measured.items() if not is_standard(runs[key])}
+    lenses = each_lens(runs, step) if lens is None else _by_run(lens, runs)
+    return [*_of_stream(measured), *_of_lenses(lenses, found, ("kl", "agreement")), *_of_weights(choosing, measured)]
+
+
+def stored_lens(data: Data, step: int | None = None, *, seeds: Seeds = False, colors: Colors = None) -> go.Figure:
+    """Draw all three variables of the logit lenses that these runs store. The arguments are those of `depth_use`."""
+    run_groups = RunGroups(data, seeds, colors)
+    return _grid(panels_of_stored_lens(run_groups.runs, step), run_groups, PANEL_HEIGHT + 70).figure()
+
+
+def panels_of_stored_lens(runs: Mapping[str, Run], step: int | None) -> list[DepthPanel]:
+    """Return the panels of `stored_lens`, with their numbers."""
+    lenses = each_lens(runs, step)
+    if not lenses:
+        raise InputError("None of these runs stores a logit lens.")
+    return list(_of_lenses(lenses, lenses, tuple(OF_LENS)))
+
+
+def _grid(panels: Sequence[DepthPanel], run_groups: RunGroups, height: int = PANEL_HEIGHT) -> PanelGrid:
+    grid = PanelGrid(in_rows(len(panels)), height, row_gap=ROW_GAP + SUBTITLE)
+    for number, panel in enumerate(panels):
+        _draw(grid, number, panel, run_groups)
+    return grid
+
+
 def _by_run(lens: Any, runs: Mapping[str, Run]) -> Mapping[str, xr.Dataset]:
-    if lens is None:
-        return {}
     if isinstance(lens, xr.Dataset) and len(runs) == 1:
         lens = dict.fromkeys(runs, lens)
     is_by_name = isinstance(lens, Mapping) and all(key in runs for key in lens)
@@ -150,17 +177,22 @@ def _of_stream(measured: Mapping[str, xr.Dataset]) -> Iterator[DepthPanel]:
     yield from (turning, *writes.values(), settling, built, largest)
 
 
-def _of_lenses(lenses: Mapping[str, xr.Dataset], found: Mapping[str, xr.Dataset]) -> Iterator[DepthPanel]:
-    about = {
-        "kl": ("distance from the prediction", "logit lens", "KL (nats)"),
-        "agreement": ("already predicts the same token", "logit lens", "share of tokens"),
-    }
-    for name, texts in about.items() if lenses else ():
-        curves = {}
-        for key, lens in lenses.items():
-            step = {"step": found[key]["step"]} if key in found and "step" in found[key].coords else {}
-            curves[key] = _curve(lens.assign_coords(step), name, _reader_depths(lens))
-        yield DepthPanel(*texts, curves, log=name == "kl")
+def _of_lenses(
+    lenses: Mapping[str, xr.Dataset], found: Mapping[str, xr.Dataset], names: Sequence[str]
+) -> Iterator[DepthPanel]:
+    """Yield a panel for each of `names`. A lens that has no step of its own gets that of its run's record."""
+    if not lenses:
+        return
+    dated = {}
+    for key, lens in lenses.items():
+        lacks_step = "step" not in lens.coords and key in found and "step" in found[key].coords
+        is_stored = "n_sequences" in lens
+        dated[key] = lens.assign_coords(step=found[key]["step"]) if lacks_step and not is_stored else lens
+    hint = "logit lens" + (", on different texts" if len(by_text(lenses)) > 1 else "")
+    for name in names:
+        title, axis = OF_LENS[name]
+        curves = {key: _curve(lens, name, _reader_depths(lens)) for key, lens in dated.items()}
+        yield DepthPanel(title, hint, axis, curves, log=name == "kl")
 
 
 def _of_weights(choosing: Mapping[str, xr.Dataset], measured: Mapping[str, xr.Dataset]) -> Iterator[DepthPanel]:

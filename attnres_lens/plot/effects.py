@@ -8,7 +8,7 @@ import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
 
-from attnres_lens.analysis.effects import each_ablation
+from attnres_lens.analysis.effects import by_text, each_ablation
 from attnres_lens.analysis.selection import Data
 from attnres_lens.errors import InputError
 from attnres_lens.plot import scales, theme
@@ -18,6 +18,7 @@ from attnres_lens.plot.lines import Colors, in_rows
 PANEL_HEIGHT, MATRIX_HEIGHT = 230, 320
 EDITS = {"zero": "zeroed", "mean": "replaced by its mean", "renormalise": "removed, with alpha renormalised"}
 NAMED_POINTS = 3
+OTHER_TEXTS = "made on different texts, each with a scale of its own"
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class ChangeAxis:
 def ablation(
     data: Data, kind: str | None = None, step: int | None = None, *, log: bool = False, colors: Colors = None
 ) -> go.Figure:
-    """Draw the change in loss under each edit: a panel for each run, on one scale.
+    """Draw the change in loss under each edit: a panel for each run. Runs on the same text share one scale.
 
     Edges give the first-order matrix, with a disc in the colour of the exact value on each cell that was run.
 
@@ -68,14 +69,14 @@ def ablation(
     results = each_ablation(data, kind, step)
     if any(result.attrs["by"] == "edge" for result in results.values()):
         return _edges(results)
-    colors, axis = theme.run_colors(results) | dict(colors or {}), ChangeAxis.of(results, log)
-    grid = PanelGrid(in_rows(len(results)), PANEL_HEIGHT, gap=0.06, row_gap=120)
+    colors, axes = theme.run_colors(results) | dict(colors or {}), _axes(results, log)
+    grid = PanelGrid(in_rows(len(results)), PANEL_HEIGHT, gap=0.07, row_gap=120)
     for panel, (key, result) in enumerate(results.items()):
-        labels = result[result["loss_change"].dims[0]]
+        labels, axis = result[result["loss_change"].dims[0]], axes[key]
         grid.add(panel, _exact(key, result, axis, colors[key]) | {"x": scales.names(labels)})
         xaxis = scales.labelled(labels, False, ticks=36 // in_rows(len(results))[0]) | theme.titled(_edit(result))
-        _frame(grid, panel, key, result, xaxis, axis)
-    return grid.figure()
+        _frame(grid, panel, results, xaxis, axes)
+    return _finish(grid, results)
 
 
 def weight_against_effect(
@@ -93,11 +94,12 @@ def weight_against_effect(
     results = each_ablation(data, kind, step)
     if any("weight" not in result for result in results.values()):
         raise InputError("An ablation of alpha removes nothing, so it has no weight. Ablate sources, blocks or edges.")
-    colors, axis = theme.run_colors(results) | dict(colors or {}), ChangeAxis.of(results, log)
+    colors, axes = theme.run_colors(results) | dict(colors or {}), _axes(results, log)
     weights = _all_values(results, ["weight"])
     low, high = (pick(np.r_[0, 0.1, weights[np.isfinite(weights)]]) for pick in (np.min, np.max))
-    grid = PanelGrid(in_rows(len(results)), PANEL_HEIGHT, gap=0.06, row_gap=120)
+    grid = PanelGrid(in_rows(len(results)), PANEL_HEIGHT, gap=0.07, row_gap=120)
     for panel, (key, result) in enumerate(results.items()):
+        axis = axes[key]
         x, names, change = result["weight"].values.ravel(), _names(result), result["loss_change"].values.ravel()
         if "estimate" in result:
             estimate = result["estimate"].values.ravel()
@@ -108,14 +110,33 @@ def weight_against_effect(
         is_run = np.isfinite(change)
         grid.add(panel, _exact(key, result, axis, colors[key], is_run) | {"x": x[is_run]})
         span = [low - 0.06 * (high - low), high + 0.06 * (high - low)]
-        _frame(grid, panel, key, result, {"range": span} | theme.titled(f"mean weight of the {result.by}"), axis)
+        _frame(grid, panel, results, {"range": span} | theme.titled(f"mean weight of the {result.by}"), axes)
         spots = np.c_[(x - low) / (high - low), axis.place(change) / np.ptp(axis.spec["range"])]
         width = 0.07 * min(3, len(results)) * result["loss_change"].ndim
         for at in _apart(spots, np.argsort(-abs(np.nan_to_num(change)))[: is_run.sum()], width):
             side = {"xanchor": "right", "xshift": -6} if spots[at, 0] > 0.6 else {"xanchor": "left", "xshift": 6}
             refs = dict(zip(("xref", "yref"), grid.refs(panel), strict=True))
             grid.note(panel, names[at], x=x[at], y=axis.place(change)[at], font={"size": 11}, **refs, **side)
-    return grid.figure()
+    return _finish(grid, results)
+
+
+def _by_text(results: Mapping[str, xr.Dataset]) -> list[dict[str, xr.Dataset]]:
+    return [{key: results[key] for key in keys} for keys in by_text(results)]
+
+
+def _axes(results: Mapping[str, xr.Dataset], log: bool) -> dict[str, ChangeAxis]:
+    """Return each run's axis. A change in loss compares only on the same tokens, so only then is an axis shared."""
+    axes: dict[str, ChangeAxis] = {}
+    for alike in _by_text(results):
+        axes |= dict.fromkeys(alike, ChangeAxis.of(alike, log))
+    return axes
+
+
+def _finish(grid: PanelGrid, results: Mapping[str, xr.Dataset], **layout: Spec) -> go.Figure:
+    if len(by_text(results)) > 1:
+        marker = {"symbol": "triangle-up-open", "size": 9, "color": theme.ALERT}
+        grid.explain(OTHER_TEXTS, {"mode": "markers", "marker": marker})
+    return grid.figure(**layout)  # type: ignore[arg-type]
 
 
 def _apart(spots: np.ndarray, order: np.ndarray, width: float) -> list[int]:
@@ -172,15 +193,23 @@ def _exact(key: str, result: xr.Dataset, axis: ChangeAxis, color: str, where: np
     }
 
 
-def _title(key: str, result: xr.Dataset) -> str:
+def _title(key: str, results: Mapping[str, xr.Dataset]) -> str:
+    result, texts = results[key], by_text(results)
     rounding = "unknown" if np.isnan(result["rounding"].item()) else f"{_floor(result):.1g}"
     count = int(result["n_sequences"])
     basis = f"{count} sequences" if count > 1 else "no interval"
-    return theme.panel_title(key, result, f"{basis} · rounding {rounding}", room=32)
+    text = next(f"text {number} · " for number, keys in enumerate(texts, 1) if key in keys) if len(texts) > 1 else ""
+    return theme.panel_title(key, result, f"{text}{basis} · rounding {rounding}", room=32)
 
 
-def _frame(grid: PanelGrid, panel: int, key: str, result: xr.Dataset, xaxis: Spec, axis: ChangeAxis) -> None:
-    grid.frame(panel, _title(key, result), xaxis, axis.titled() if grid.is_leftmost(panel) else axis.spec)
+def _frame(
+    grid: PanelGrid, panel: int, results: Mapping[str, xr.Dataset], xaxis: Spec, axes: Mapping[str, ChangeAxis]
+) -> None:
+    keys = list(results)
+    key = keys[panel]
+    result, axis = results[key], axes[key]
+    is_as_to_the_left = not grid.is_leftmost(panel) and axes[keys[panel - 1]] is axis
+    grid.frame(panel, _title(key, results), xaxis, axis.spec if is_as_to_the_left else axis.titled())
     x, y = grid.refs(panel)
     reach = float(axis.place(np.array(_floor(result))))
     strip = {"type": "rect", "xref": f"{x} domain", "yref": y, "x0": 0, "x1": 1, "y0": -reach, "y1": reach}
@@ -188,24 +217,41 @@ def _frame(grid: PanelGrid, panel: int, key: str, result: xr.Dataset, xaxis: Spe
 
 
 def _edges(results: Mapping[str, xr.Dataset]) -> go.Figure:
-    scale = scales.linear(_all_values(results, ("estimate", "loss_change")), _least_reach(results), signed=True)
+    color_axes, axis_of_run = _color_axes(results)
     grid = PanelGrid(in_rows(len(results)), MATRIX_HEIGHT, row_gap=120)
     for panel, (key, result) in enumerate(results.items()):
         readers, columns = (result[dim] for dim in result["estimate"].dims)
         x, y = np.array(scales.names(columns)), np.array(scales.names(readers))
-        cells: Spec = {"type": "heatmap", "x": x, "y": y, "z": result["estimate"].values, "coloraxis": "coloraxis"}
+        cells: Spec = {"type": "heatmap", "x": x, "y": y, "z": result["estimate"].values, "coloraxis": axis_of_run[key]}
         cells |= {"xgap": int(len(x) <= 40), "ygap": int(len(x) <= 40), "hoverongaps": False}
         grid.add(panel, cells | {"name": theme.literal(key), "hovertemplate": "%{y} ← %{x}: about %{z:+.3g}"})
         is_run = np.isfinite(result["loss_change"].values)
         rows, across = np.nonzero(is_run)
         exact = _exact(key, result, ChangeAxis(None, {}), theme.MUTED, is_run.ravel())
         rim = {"size": max(5, min(12, 190 // len(y))), "line": {"color": "#24292f", "width": 1}}
-        marker = rim | {"color": exact.pop("y"), "coloraxis": "coloraxis"}
+        marker = rim | {"color": exact.pop("y"), "coloraxis": axis_of_run[key]}
         grid.add(panel, exact | {"x": x[across], "y": y[rows], "marker": marker, "error_y": {"visible": False}})
         grid.explain("run exactly: the disc has that value", {"mode": "markers", "marker": rim | {"color": "white"}})
         axes = scales.labelled(columns, False), scales.labelled(readers, True)
         down = theme.titled("reader") if grid.is_leftmost(panel) else {}
         grid.frame(
-            panel, _title(key, result), axes[0] | theme.titled(f"{columns.name}, {EDITS[result.how]}"), axes[1] | down
+            panel, _title(key, results), axes[0] | theme.titled(f"{columns.name}, {EDITS[result.how]}"), axes[1] | down
         )
-    return grid.figure(coloraxis=scale.axis("change in loss, to first order", MATRIX_HEIGHT))
+    return _finish(grid, results, **color_axes)
+
+
+def _color_axes(results: Mapping[str, xr.Dataset]) -> tuple[dict[str, Spec], dict[str, str]]:
+    """Return a colour axis for each text by its name in plotly, and each run's name. Their bars stand in one column."""
+    texts = _by_text(results)
+    axes: dict[str, Spec] = {}
+    axis_of_run: dict[str, str] = {}
+    for number, alike in enumerate(texts):
+        name = f"coloraxis{number + 1}" if number else "coloraxis"
+        scale = scales.linear(_all_values(alike, ("estimate", "loss_change")), _least_reach(alike), signed=True)
+        if len(texts) == 1:
+            axes[name] = scale.axis("change in loss, to first order", MATRIX_HEIGHT)
+        else:
+            axes[name] = scale.axis(f"change, text {number + 1}", MATRIX_HEIGHT)
+            axes[name]["colorbar"] |= {"lenmode": "fraction", "len": 0.9 / len(texts), "y": 1 - number / len(texts)}
+        axis_of_run |= dict.fromkeys(alike, name)
+    return axes, axis_of_run

@@ -1,18 +1,22 @@
 """The steps of a run under `spikes=True`: the loss, with the gradients and the updates by depth below it."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
 
+from attnres_lens.analysis.incidents import LossMark
 from attnres_lens.analysis.selection import Data, Run, by_name
-from attnres_lens.analysis.spike_rule import LEVEL_WINDOW, Spike
+from attnres_lens.analysis.spike_rule import LEVEL_WINDOW
 from attnres_lens.analysis.spike_verdict import LOOK_BACK, first_non_finite, part_text, place_spike
 from attnres_lens.analysis.spikes import loss_spikes
 from attnres_lens.analysis.step_history import LossCurve, loss_curve, peaks, watched_steps
 from attnres_lens.errors import InputError, require_count
 from attnres_lens.plot import scales, theme
-from attnres_lens.plot.curves import MAX_POINTS, thinned
+from attnres_lens.plot.curves import MAX_POINTS, loss_grid, thinned
 from attnres_lens.plot.grid import PanelGrid, Spec
+from attnres_lens.plot.lines import Colors, RunGroups, Seeds
 from attnres_lens.spike_schema import BATCH
 
 #: A panel is higher where its parts would have less than `PART_HEIGHT` pixels each.
@@ -55,8 +59,7 @@ def spike(data: Data, step: int | None = None, *, around: int = 30) -> go.Figure
     if rows is not None:
         usual = rows if calm is None else calm
         panels = {key: _over_level(rows[key].load(), usual[key].values) for key in TITLES}
-    found = _spike_at(run, curve, step)
-    where = "" if found is None else place_spike(run, found, None).where
+    where = _origin(run, curve, step)
     title = theme.heading("loss") + f" · {theme.literal(name)} · step {step:,}{_verdict_note(where)}"
     grid = _draw(title, None if curve is None else _cut(curve, first, last), panels, "over its level before")
     _mark(grid, step, where, panels)
@@ -80,6 +83,47 @@ def every_step(data: Data) -> go.Figure:
     return _finish(_draw(title, loss_curve(run), panels, "over its recent level"), panels)
 
 
+def marked_loss(
+    data: Data, marks: Mapping[str, Sequence[LossMark]], *, seeds: Seeds = False, colors: Colors = None
+) -> go.Figure:
+    """Draw `loss`, with a ring around each run's spikes and a cross where its loss ceased to be finite.
+
+    A ring lies at its own run's value, so it stands above a mean over seeds.
+    """
+    run_groups = RunGroups(data, seeds, colors)
+    grid = loss_grid(run_groups)
+    for members in run_groups.groups.values():
+        for name in members:
+            _draw_marks(grid, name, marks.get(name, ()), run_groups.colors.get(name, run_groups.colors[members[0]]))
+    heights = [mark.point[1] for name in run_groups.runs for mark in marks.get(name, ())]
+    yaxis = grid.layout["yaxis"]
+    if heights and "range" in yaxis:
+        low, high = yaxis["range"]
+        yaxis["range"] = [low, max(high, max(heights) + 0.08 * (max(heights) - low))]
+    return grid.figure()
+
+
+def _draw_marks(grid: PanelGrid, name: str, marks: Sequence[LossMark], color: str) -> None:
+    looks = {True: ("loss spike", "circle-open", 15), False: ("not finite after this", "x-open", 12)}
+    for is_finite, (label, symbol, size) in looks.items():
+        alike = [mark for mark in marks if np.isfinite(mark.ratio) == is_finite]
+        if not alike:
+            continue
+        sizes = [f", {mark.ratio:.3g}× its level" if is_finite else "" for mark in alike]
+        marker = {"symbol": symbol, "size": size, "line": {"width": 2}}
+        trace = {
+            "x": [mark.point[0] for mark in alike],
+            "y": [mark.point[1] for mark in alike],
+            "text": [f"step {mark.step:,}{times}" for mark, times in zip(alike, sizes, strict=True)],
+            "hovertemplate": ("spike" if is_finite else "not finite") + " at %{text}",
+            "mode": "markers",
+            "marker": marker | {"color": color},
+            "cliponaxis": False,
+        }
+        grid.add(0, trace | {"name": theme.literal(name), "showlegend": False, "legendgroup": label})
+        grid.explain(label, {"mode": "markers", "legendgroup": label, "marker": marker | {"color": theme.MUTED}})
+
+
 def _only_run(data: Data) -> tuple[str, Run]:
     runs = by_name(data)
     if len(runs) > 1:
@@ -98,9 +142,14 @@ def _step_of_largest_spike(run: Run) -> int:
     return int(non_finite.step)
 
 
-def _spike_at(run: Run, curve: LossCurve | None, step: int) -> Spike | None:
+def _origin(run: Run, curve: LossCurve | None, step: int) -> str:
+    """Return where the spike or the first value that is not finite began, if one is at this step and that is known."""
     spikes = [] if curve is None else loss_spikes(run, curve)
-    return next((found for found in spikes if found.step == step), None)
+    found = next((spike for spike in spikes if spike.step == step), None)
+    if found is not None:
+        return place_spike(run, found, None).where
+    non_finite = first_non_finite(run, step)
+    return non_finite.where if non_finite is not None and non_finite.step == step else ""
 
 
 def _verdict_note(where: str) -> str:

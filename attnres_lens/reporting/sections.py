@@ -35,6 +35,30 @@ SPIKE = Section(
     "The steps around this run's largest spike. A blue cell is a part whose gradient or update is far above its own "
     "level before. Weights that are to blame jump first, and the loss follows a step later.",
 )
+MARKED_LOSS = LOSS.adding("A ring marks a spike: click it to see where it began.")
+EVIDENCE = Section(
+    "Where it began",
+    "A blue cell is a part whose gradient or update is far above its own level before. Weights that are to blame jump "
+    "first, and the loss follows a step later. A red frame marks the part in which it began.",
+)
+EVIDENCE_OF_LOSS = Section(
+    "The steps around it", "This run did not watch every step, so it has only the loss. Record with `spikes=True`."
+)
+BATCH = Section("Its batch", "The sequences with the highest loss, from a replay before the optimizer moved.")
+EVERY_STEP = Section(
+    "Every step",
+    "Each part's gradient and update over its recent level. A column has the greatest value of its steps, so one wild "
+    "step still shows.",
+)
+SCALARS = Section("Logged scalars", "All that the chosen runs logged. Long curves are thinned so that spikes survive.")
+AUDIT = Section(
+    "Audit", "The model's residual scheme, and its departures from the paper. It is of the code, not of the weights."
+)
+WIRING = Section(
+    "Wiring",
+    "Where each source and each reader was measured, in the model's order. Unexplained is the share of a reader's "
+    "input that the sources do not account for, in the last record. Green is within rounding.",
+)
 DYNAMICS = Section(
     "Training dynamics",
     "The paper's three panels. It claims that AttnRes lowers the loss, bounds outputs and evens out gradients. "
@@ -69,6 +93,43 @@ DEPTH_USE = Section(
     "Use of depth",
     "A model that uses its depth keeps turning the stream, and builds its final state all along the way. These are "
     "means over tokens, so a massive first token shows as a spike. None of them is causal: an ablation is.",
+)
+WRITES = Section(
+    "What each sublayer writes",
+    "How large its output is beside its own input, whether it amplifies (above 0) or erases (below) that input, and "
+    "how much of it is left in the final state.",
+)
+#: By the quantity that each one shows.
+GEOMETRY = {
+    "reader_cosine": Section(
+        "Likeness of inputs", "The cosine between each two readers' inputs. In a dark square, the stream hardly turns."
+    ),
+    "source_cosine": Section(
+        "Likeness of outputs", "The cosine between each two sources. Blue ones write alike, and orange ones cancel."
+    ),
+    "angular_distance": Section(
+        "Angular distance", "The angle, over π, by which a stretch of layers turns the stream. A pale one does little."
+    ),
+    "signed_share": Section(
+        "Signed share", "How much of a reader's input each source makes up. One that later ones cancel is negative."
+    ),
+}
+OUTLIERS = Section(
+    "Outliers",
+    "Above, each token's largest value. Below, its kurtosis over channels, which is 3 for normal values and nears the "
+    "width if one channel dominates.",
+)
+MASSIVE = Section(
+    "Massive activations", "Values in the stream that are above 100, and about a thousand times its median value."
+)
+LENS = Section(
+    "Logit lens",
+    "What the model would predict if it stopped at each reader. The lens is not trained, so a large distance may only "
+    "mean that early layers use other directions. A band is a 95% interval over documents, or the range of seeds.",
+)
+POSITIONS = Section(
+    "Profiles by position",
+    "The first token, and then bins of later positions. A first token that stands apart can own a mean over all.",
 )
 DILUTION = Section(
     "Dilution", "Under PreNorm dilution the stream grows with depth, and each new source counts for less in it."

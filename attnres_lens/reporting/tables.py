@@ -8,12 +8,15 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from attnres_lens.analysis import effects, evaluation
+from attnres_lens.analysis import effects, evaluation, queries, tokenwise
 from attnres_lens.analysis.catalog import QUANTITIES
 from attnres_lens.analysis.regrouping import Regrouping
-from attnres_lens.analysis.selection import Data, Run, by_name, group, load, logged, over_training, with_labels
+from attnres_lens.analysis.selection import Data, Run, by_name, group, load, logged, over_training, records, with_labels
+from attnres_lens.analysis.step_history import loss_curve, peaks, watched_steps
 from attnres_lens.errors import InputError, require_count
 from attnres_lens.files import PathLike
+from attnres_lens.plot.depth_panels import DepthPanel
+from attnres_lens.plot.spikes import COLUMNS, TITLES
 from attnres_lens.reporting import files
 from attnres_lens.schema import ABLATION_PREFIX
 
@@ -60,7 +63,69 @@ def at_step(
     data: Data, names: Iterable[str], step: int | None, by: Regrouping | None = None, losses: bool = False
 ) -> str:
     """Return the numbers behind a figure of one step, in each run's own labels. `losses` adds its loss curves."""
-    return to_csv(*(evaluation.each_at(data, name, step, by) for name in names), *(_losses(data) if losses else ()))
+    return to_csv(*(_with_intervals(data, name, step, by) for name in names), *(_losses(data) if losses else ()))
+
+
+def _with_intervals(data: Data, name: str, step: int | None, by: Regrouping | None) -> dict[str, xr.Dataset]:
+    """Return a quantity with the ends of the bands that a line figure draws around it."""
+    runs, parts = by_name(data), evaluation.each_at(data, name, step, by)
+    if by is not None:
+        return parts
+    return {key: evaluation.with_interval(part, runs[key], name, step) for key, part in parts.items()}
+
+
+def of_difference(pair: Data, name: str, step: int | None, by: Regrouping | None) -> str:
+    """Return the difference of two runs, with the name and the step of each in every row."""
+    table = queries.difference(pair, name, step, by=by).to_dataset(name=name)
+    for side, (key, record) in zip(("first", "second"), records(pair, step).items(), strict=True):
+        table[f"{side}_run"] = key
+        table[f"{side}_step"] = record["step"].item() if "step" in record.coords else np.nan
+    return to_csv(table)
+
+
+def of_panels(panels: Iterable[DepthPanel]) -> str:
+    """Return the curves of a figure over relative depth, each row with its panel's title and axis."""
+    return to_csv(
+        *(
+            {key: curve.reset_coords("label").assign(panel=panel.title, quantity=panel.axis)}
+            for panel in panels
+            for key, curve in panel.curves.items()
+        )
+    )
+
+
+def of_token(data: Data, name: str, token: int, step: int | None) -> str:
+    """Return one token's part of a quantity. The shares of a logit come with its bias, so that they add up to it."""
+    key, _ = tokenwise.one_run(data)
+    if name == "token_logit_share":
+        part = tokenwise.logit_terms(data, token, step)
+    else:
+        part = tokenwise.of_token(data, name, token, step)
+    return to_csv({key: part.reset_coords(ABOUT_TOKENS)})
+
+
+def around_step(data: Data, step: int, around: int) -> str:
+    """Return the loss of the steps around a spike, and each part's gradient and update where they were watched."""
+    tables = []
+    for key, run in by_name(data).items():
+        tables += _dense_loss(key, run, step - around, step + around)
+        rows = watched_steps(run, step - around, step + around)
+        tables += [] if rows is None else [{key: load(rows[list(TITLES)])}]
+    return to_csv(*tables)
+
+
+def of_every_step(data: Data) -> str:
+    """Return a watched run's loss, and each part's greatest gradient and update in the stretch that ends at a step."""
+    tables = []
+    for key, run in by_name(data).items():
+        tables += _dense_loss(key, run, None, None)
+        tables += [{key: xr.Dataset({f"greatest_{name}": peaks(run, name, COLUMNS) for name in TITLES})}]
+    return to_csv(*tables)
+
+
+def _dense_loss(key: str, run: Run, first: int | None, last: int | None) -> list[dict[str, xr.Dataset]]:
+    curve = loss_curve(run, first, last)
+    return [] if curve is None else [{key: xr.Dataset({"loss": ("step", curve.values)}, {"step": curve.steps})}]
 
 
 def over_steps(data: Data, names: Iterable[str], labels: Mapping[str, str], limit: int = evaluation.LIMIT) -> str:

@@ -8,9 +8,11 @@ import xarray as xr
 
 from attnres_lens.plot import scaling, theme
 from attnres_lens.plot.grid import PanelGrid, Spec
+from attnres_lens.schema import listed
 from attnres_lens.studies.results import fits
 
 ROW_PIXELS = 28
+ONE_SEED = "only one seed: no interval, so it cannot tell"
 
 
 def figure(table: xr.Dataset, *, colors: Mapping[str, str] | None = None) -> go.Figure:
@@ -21,14 +23,37 @@ def figure(table: xr.Dataset, *, colors: Mapping[str, str] | None = None) -> go.
         colors: A colour for each arm, by its name.
     """
     colors = theme.run_colors(table["arm"].values.tolist()) | dict(colors or {})
+    draw = {"compute": _by_compute, "aspect": _by_shape, "arm": _by_arm}[drawn_against(table)]
+    return draw(table, colors)
+
+
+def drawn_against(table: xr.Dataset) -> str:
+    """Return what `figure` draws the loss against. A study of compute is drawn by "arm" until it has a power law."""
     against = table.attrs["against"]
-    laws = fits(table) if against == "compute" else {}
-    if laws:
-        return _by_compute(table, laws, colors)
-    return _by_shape(table, colors) if against == "aspect" else _by_arm(table, colors)
+    return "arm" if against == "compute" and not fits(table) else against
 
 
-def _by_compute(table: xr.Dataset, laws: dict[str, xr.Dataset], colors: Mapping[str, str]) -> go.Figure:
+def figure_caveats(table: xr.Dataset) -> list[str]:
+    """Return a sentence for each thing that the figure leaves out, or cannot tell."""
+    caveats = []
+    if table.attrs["against"] == "compute":
+        laws = fits(table)
+        lacking = [arm for arm in table["arm"].values.tolist() if arm not in laws]
+        if lacking:
+            caveats.append(
+                f"There is no power law for {listed(lacking)}: that takes two sizes or more, and a loss at each."
+            )
+    if _is_of_one_seed(table, "change").any():
+        caveats.append("A change from one seed has no interval. It may be that seed's luck, so it shows no winner.")
+    return caveats
+
+
+def _is_of_one_seed(part: xr.Dataset, variable: str) -> np.ndarray:
+    return (part[variable].notnull() & part[f"{variable}_high"].isnull()).values
+
+
+def _by_compute(table: xr.Dataset, colors: Mapping[str, str]) -> go.Figure:
+    laws = fits(table)
     drawn = scaling(laws, unit="FLOP", colors=colors)
     if "paper_exponent" in table:
         quoted = table["paper_exponent"].dropna("arm").to_series().items()
@@ -45,9 +70,12 @@ def _by_arm(table: xr.Dataset, colors: Mapping[str, str]) -> go.Figure:
         part, y = table.isel(point=index), rows + 0.6 * ((index + 0.5) / len(points) - 0.5)
         for panel, name in enumerate(("loss", "change")):
             means = _means(part, name, "x", color if point else theme.MUTED, point or "mean and 95% interval")
+            if not point and table["loss_high"].isnull().all():
+                means["showlegend"] = False  # there is no interval to explain
             if not point:  # without a grid, the colours are free to be the arms'
-                means["marker"] = {"color": [colors[arm] for arm in table["arm"].values.tolist()], "size": 10}
+                means["marker"] |= {"color": [colors[arm] for arm in table["arm"].values.tolist()], "size": 10}
             grid.add(panel, means | {"y": y})
+        _explain_one_seed(grid, part)
         seeds = part["seed_loss"].transpose("arm", "seed")
         ticks = {"symbol": "line-ns-open", "color": theme.MUTED, "size": 12}
         each = {"x": seeds.values.ravel(), "y": y.repeat(seeds.sizes["seed"]), "hovertemplate": "%{x:.4f}"}
@@ -69,6 +97,7 @@ def _by_shape(table: xr.Dataset, colors: Mapping[str, str]) -> go.Figure:
         for panel, variable in enumerate(("loss", "change")):
             line = {"x": part["aspect"].values, "mode": "lines+markers", "line": {"color": color}}
             grid.add(panel, _means(part, variable, "y", color, name) | line)
+        _explain_one_seed(grid, part)
         best = float(part.get("paper_best_aspect", np.nan))
         if np.isfinite(best):
             rule = {"type": "line", "x0": best, "x1": best, "y0": 0, "y1": 1, "yref": "y domain", "showlegend": True}
@@ -85,7 +114,17 @@ def _by_shape(table: xr.Dataset, colors: Mapping[str, str]) -> go.Figure:
 def _means(part: xr.Dataset, variable: str, axis: str, color: str, name: str) -> Spec:
     bars = {"array": (part[f"{variable}_high"] - part[variable]).values, "color": color, "thickness": 1.5, "width": 3}
     shown = {axis: part[variable].values, f"error_{axis}": bars, "hovertemplate": f"%{{{axis}:.4f}}"}
-    return shown | {"name": name, "legendgroup": name, "mode": "markers", "marker": {"color": color, "size": 8}}
+    marker = {"color": color, "size": 8}
+    is_of_one_seed = _is_of_one_seed(part, variable)
+    if is_of_one_seed.any():
+        marker |= {"symbol": np.where(is_of_one_seed, "circle-open", "circle").tolist(), "line": {"width": 1.5}}
+    return shown | {"name": name, "legendgroup": name, "mode": "markers", "marker": marker}
+
+
+def _explain_one_seed(grid: PanelGrid, part: xr.Dataset) -> None:
+    if any(_is_of_one_seed(part, variable).any() for variable in ("loss", "change")):
+        ring = {"symbol": "circle-open", "color": theme.MUTED, "size": 9, "line": {"width": 1.5}}
+        grid.explain(ONE_SEED, {"mode": "markers", "marker": ring})
 
 
 def _change_heading(table: xr.Dataset) -> str:

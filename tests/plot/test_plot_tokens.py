@@ -151,3 +151,17 @@ def test_an_ablated_model_is_no_seed_of_the_papers_and_no_match_for_a_baseline()
     card = al.analysis.scorecard(runs).sel(claim="lower loss")
     assert np.isfinite(card["value"].values).tolist() == [True, False]
     assert "no match: they differ in key_norm" in card["evidence"].values[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by", ["source", "edge"])
+def test_only_ablations_on_the_same_text_share_a_scale(results, by):
+    on_other_text = al.ablate(ours(), IDS.flip(1), by, exact=3)
+    alike, unlike = (al.plot.ablation({"a": results[by], "b": other}) for other in (results[by], on_other_text))
+    assert "different texts" in words(unlike) and "text 2" in words(unlike) and "text" not in words(alike)
+    if by == "source":
+        assert alike.layout.yaxis.range == alike.layout.yaxis2.range
+        assert unlike.layout.yaxis2.range == al.plot.ablation(on_other_text).layout.yaxis.range
+    else:
+        assert {trace.coloraxis for trace in alike.select_traces({"type": "heatmap"})} == {"coloraxis"}
+        assert unlike.layout.coloraxis2.cmax == al.plot.ablation(on_other_text).layout.coloraxis.cmax
