@@ -40,7 +40,8 @@ def add_audit(
     path = reached(path, storage_options)
     attrs = open_run(path).attrs
     _require_model_of_run(model, attrs, path)
-    result = audit(model, inputs, **{"stack": attrs.get("stack")} | options)
+    options.setdefault("stack", attrs.get("stack"))
+    result = audit(model, inputs, **options)
     writer = RunWriter(path, resume=True)
     try:
         writer.attrs["audit"] = result.to_dict() | {"fresh": options.get("fresh", False)}
@@ -90,7 +91,7 @@ def add_lens(
     lens.attrs |= {
         "by": LENS,
         "how": "",
-        "blocks": run["depth"]["source_block"].values.tolist() if "depth" in run.children else [],
+        "blocks": run["depth"].coords["source_block"].values.tolist() if "depth" in run.children else [],
         "fingerprint": parameters.fingerprint(unwrap(model)),
         "sample_fingerprint": parameters.sample_fingerprint(unwrap(model)),
     }

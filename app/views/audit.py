@@ -32,7 +32,7 @@ def show(view: PageContext, bar: DeltaGenerator) -> None:
     with bar:
         name = address.select("Run", "of", list(view.runs), most_telling)
     with card("audit", sections.AUDIT):
-        rows = [
+        rows: list[list[Cell | str]] = [
             [
                 Cell(key, style="strong" if key == name else "", dot=view.colors[key]),
                 _verdict(audit),
@@ -74,7 +74,7 @@ def _wiring(run: xr.DataTree) -> None:
     if not rows:
         markup.note("This run has no record yet, so its wiring is not known.")
         return
-    cells = [
+    cells: list[list[Cell | str]] = [
         [Cell(row.name, row.role, row.role), Cell(row.place, style="code"), _fit(row), ", ".join(row.remarks)]
         for row in rows
     ]

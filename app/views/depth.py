@@ -195,6 +195,6 @@ def _positions(view: PageContext, step: int | None, bar: DeltaGenerator) -> None
 
 def _reader(runs: Runs) -> dict[str, str]:
     """Show a menu of the readers that all these runs have, and return the choice as a figure's label."""
-    first, *others = (run["depth"]["reader"].values.tolist() for run in runs.values())
+    first, *others = (run["depth"].coords["reader"].values.tolist() for run in runs.values())
     shared = [reader for reader in first if all(reader in readers for readers in others)] or first
     return {"reader": address.select("Reader", "reader", shared, shared[-1], width=140)}

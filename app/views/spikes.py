@@ -159,7 +159,9 @@ def _batch(run: xr.DataTree, incident: Incident) -> None:
     head = [f"row at step {int(record['step']):,}", "mean loss", "text"]
     markup.table("batch", head, [[str(row), f"{loss:.3g}", _quoted(text)] for row, loss, text in sequences])
     tokens = _rows(record, "worst_token_sequence", "worst_token_position", "worst_token_loss", "worst_token_text")
-    rows = [[str(row), str(position), f"{loss:.3g}", _quoted(text)] for row, position, loss, text in tokens]
+    rows: list[tuple[Cell | str, ...]] = [
+        (str(row), str(position), f"{loss:.3g}", _quoted(text)) for row, position, loss, text in tokens
+    ]
     with st.expander(f"The {len(rows)} tokens with the highest loss"):
         markup.table("batch", ["row", "after position", "loss", "token"], rows)
 
