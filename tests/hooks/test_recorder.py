@@ -5,6 +5,7 @@ import json
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -196,6 +197,21 @@ def test_resuming_with_another_model_is_refused(path, other):
     with pytest.raises(al.InputError, match="another model"):
         al.Recorder(other(), path, resume=True)
     assert (path / "zarr.json").read_bytes() == root
+
+
+def test_a_resumed_run_keeps_the_names_that_an_earlier_discovery_gave(path):
+    found = al.find_wiring(model := gpt2(), tokens(vocab=VOCAB))
+    readers, sources = (
+        [replace(row, name=row.name.replace("mlp", "ffn")) for row in rows] for rows in (found.reads, found.writes)
+    )
+    with al.Recorder(model, path, every=1, wiring=replace(found, reads=readers, writes=sources)) as rec:
+        train(model, rec, range(2))
+    with al.Recorder(model, path, every=1, resume=True) as rec:
+        train(model, rec, range(2, 4))
+    depth = al.open_run(path)["depth"]
+    assert depth["step"].values.tolist() == [0, 1, 2, 3]
+    assert depth["source"].values.tolist()[:3] == ["embed", "attn.0", "ffn.0"]
+    np.testing.assert_allclose(depth["mixing"].sel(reader="final"), 1, atol=1e-3)
 
 
 def test_a_resume_that_is_refused_or_fails_at_once_replaces_nothing(path):

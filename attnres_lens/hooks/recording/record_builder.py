@@ -60,6 +60,8 @@ class RecordBuilder:
         access: dict[str, Any] = {} if storage_options is None else {"storage_options": storage_options}
         self.run = RunWriter(path, attrs, token_slots=token_slots, resume=resume, **access)
         self._stored_counts: xr.Dataset | None = None
+        #: A wiring that is discovered takes the names of this one, which is that of a resumed run.
+        self._stored_wiring = self.run.attrs.get("wiring", {}) if wiring is None else {}
         if self.run.resumed:
             try:
                 self._require_same_model(attrs, wiring)
@@ -150,7 +152,8 @@ class RecordBuilder:
             "tokens_seen": self._tokens_seen(place, whole),
             "sample_fingerprint": np.array(digest_of_sample(own.weights_sample), object),
         }
-        record = label(measured, self._options, further, {})
+        measurement = replace(measurement, wiring=measurement.wiring.named_as(self._stored_wiring))
+        record = label(replace(measured, measurement=measurement), self._options, further, {})
         for topic, complaint in complaints(record, measurement, self._options).items():
             self._tell(topic, f"Step {place.step}: {complaint}")
         if measurement.has_unsummed_gradients:
