@@ -37,6 +37,7 @@ class ScoreRow:
     task: str
     metric: str
     settings: str
+    n_documents: int
     direction: int
     """It is 1 if higher is better, -1 if lower is, and 0 if the task does not say."""
     scores: dict[str, Score]
@@ -118,7 +119,7 @@ def compare_scores(data: Data, step: int | None = None, baseline: str | None = N
 
 def with_error(value: float, stderr: float, signed: bool = False) -> str:
     """Write a value and its error, both to the error's second digit."""
-    sign = "+" if signed else ""
+    sign = "+" if signed and value else ""
     if not (math.isfinite(value) and math.isfinite(stderr) and stderr > 0):
         return f"{value:{sign}.4g}" + (" ± 0" if stderr == 0 else "")
     if abs(value) >= 1e6:
@@ -177,7 +178,8 @@ def _rows(task: str, settings: str, parts: Mapping[str, xr.Dataset], baseline: s
         scores = {
             name: _score(own, None if name == baseline else of_metric.get(baseline)) for name, own in of_metric.items()
         }
-        yield ScoreRow(task, metric, settings, int(first["direction"].sel(metric=metric)), scores)
+        direction = int(first["direction"].sel(metric=metric))
+        yield ScoreRow(task, metric, settings, int(first["n_documents"]), direction, scores)
 
 
 def _score(own: xr.Dataset, baseline: xr.Dataset | None) -> Score:

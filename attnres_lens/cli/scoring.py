@@ -1,5 +1,6 @@
 """The command that scores a model on downstream tasks: `evaluate`."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from tyro.conf import Positional, arg
 
 from attnres_lens.cli import launch
 from attnres_lens.errors import InputError
+from attnres_lens.models.config import CONFIG_FILE
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -19,7 +21,7 @@ class EvaluateCommand:
     """Score a model on tasks of lm-evaluation-harness, with standard errors."""
 
     model: Positional[str]
-    """A checkpoint folder, a Hugging Face name, or package.module:function."""
+    """A checkpoint, a folder of checkpoint-N folders (the latest), a Hugging Face name, or package.module:function."""
     tasks: tuple[str, ...]
     """The harness's tasks or groups, such as hellaswag, or YAML files of your own."""
     shots: int | None = None
@@ -57,13 +59,16 @@ class EvaluateCommand:
         from attnres_lens.scoring.evaluating import identify
         from attnres_lens.store.scores import step_of_model
 
-        run = _run_beside(self.model) if self.run_path is None else open_run(self.run_path)
-        model = load_model(self.model, dtype=self.dtype, device=self.device, trust_remote_code=self.trust_remote_code)
+        name = _latest_checkpoint(self.model)
+        run = None if self.run_path is None else open_run(self.run_path)
+        model = load_model(name, dtype=self.dtype, device=self.device, trust_remote_code=self.trust_remote_code)
         step = None
-        if run is not None and self.run_path is not None:  # the wrong run is refused before hours are spent
+        if run is not None:  # the wrong run is refused before hours are spent
             step = step_of_model(identify(model), run, self.step)
         options: dict[str, Any] = {"shots": self.shots, "limit": self.limit, "batch_size": self.batch_size}
-        reading = self._reading(model, {} if run is None else run.attrs.get("config", {}))
+        beside = _run_beside(name)
+        training = run if beside is None else beside
+        reading = self._reading(model, {} if training is None else training.attrs.get("config", {}))
         scores = evaluate(model, self.tasks, include_path=self.include_path, **options | reading)
         print(_as_text(scores), flush=True)
         if self.run_path is not None:
@@ -85,6 +90,17 @@ class EvaluateCommand:
             "max_length": training.get("seq_len") if self.max_length is None else self.max_length,
             "use_bos": False if is_from_scratch else None,
         }
+
+
+def _latest_checkpoint(name: str) -> str:
+    """Return the latest checkpoint in a folder of them, and say which it is. Any other name is returned as it is."""
+    folder = Path(name).expanduser()
+    numbered = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    if not numbered or (folder / CONFIG_FILE).is_file():
+        return name
+    latest = max(numbered, key=lambda path: int(path.name.removeprefix("checkpoint-")))
+    print(f"Scoring {latest}.")
+    return str(latest)
 
 
 def _run_beside(checkpoint: str) -> "xr.DataTree | None":

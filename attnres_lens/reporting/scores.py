@@ -4,11 +4,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from scipy import stats
+
 from attnres_lens.analysis.scores import Score, ScoreRow, compare_scores, with_error
 from attnres_lens.analysis.selection import Run
 
-#: A difference is called better or worse from this many of its standard errors on.
-CLEAR = 2
+#: A difference is called better or worse if its interval of this confidence leaves out 0.
+CONFIDENCE = 0.95
 
 
 def score_rows(runs: Mapping[str, Run], step: int | None) -> dict[str, Any] | None:
@@ -37,13 +39,14 @@ def _cell(row: ScoreRow, score: Score | None) -> dict[str, str]:
         "value": with_error(score.value, score.stderr),
         "step": "" if math.isnan(score.step) else f"step {score.step:,.0f}",
         "difference": with_error(score.difference, score.difference_stderr, signed=True) if is_compared else "",
-        "verdict": _verdict(score, row.direction),
+        "verdict": _verdict(row, score),
     }
 
 
-def _verdict(score: Score, direction: int) -> str:
-    if math.isnan(score.difference_stderr) or not direction:
+def _verdict(row: ScoreRow, score: Score) -> str:
+    if math.isnan(score.difference_stderr) or not row.direction:
         return ""
-    if abs(score.difference) <= CLEAR * score.difference_stderr:
+    _, n_errors = stats.t.interval(CONFIDENCE, row.n_documents - 1)
+    if abs(score.difference) <= n_errors * score.difference_stderr:
         return "within noise"
-    return "better" if score.difference * direction > 0 else "worse"
+    return "better" if score.difference * row.direction > 0 else "worse"

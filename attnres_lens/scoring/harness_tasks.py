@@ -1,7 +1,10 @@
 """Loading the harness's tasks and running them."""
 
 import difflib
+import os
 import random
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -37,7 +40,9 @@ def run_tasks(
         is_fixed = shots is None or own_shots == 0  # a task that states 0 has no examples to show
         task.set_config("num_fewshot", (own_shots or 0) if is_fixed else shots)
         task.set_fewshot_seed(DEFAULT_OTHER_SEED)
-    return loaded, evaluator.evaluate(model, loaded, limit=limit, bootstrap_iters=RESAMPLINGS)
+    # Its pool of processes would have one job, and would inherit the command's handler of the signal that ends them.
+    with patch.dict(os.environ, DISABLE_MULTIPROC="1"), redirect_stdout(sys.stderr):
+        return loaded, evaluator.evaluate(model, loaded, limit=limit, bootstrap_iters=RESAMPLINGS)
 
 
 def _load(names: list[str], include_path: PathLike | None) -> Any:

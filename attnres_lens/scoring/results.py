@@ -8,6 +8,7 @@ error. The error of a difference is then the length of the difference of two suc
 import hashlib
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -22,6 +23,8 @@ from attnres_lens.errors import InputError
 from attnres_lens.score_schema import DEFINITIONS, MIXED_SHOTS
 from attnres_lens.scoring.harness_model import HarnessModel
 
+#: These settings of a task turn the answers into scores.
+SCORING_RULES = ("filter_list", "metric_list", "process_results")
 #: Each of these aggregations is a function of a weighted mean. Here is its slope, given the score.
 SLOPES = {
     metrics.mean: lambda score: 1.0,
@@ -59,14 +62,14 @@ class HarnessRun:
         keys = self.metrics_of(name)
         deviations = np.array([self._deviations(name, key) for key in keys])
         own = self.results["results"][name]
-        stderrs = [own.get(key.replace(",", "_stderr,", 1)) for key in keys]
+        resampled = [_number(own.get(key.replace(",", "_stderr,", 1))) for key in keys]
         lengths = np.linalg.norm(deviations, axis=1)
         directions = self.results["higher_is_better"].get(name, {})
         shots = {self.results["n-shot"][task] for task in tasks}
         cut = [self.model.cut_questions.get(task, set()) | self.model.long_texts.get(task, set()) for task in tasks]
         variables = {
             "value": ("metric", [float(own[key]) for key in keys]),
-            "stderr": ("metric", [_number(given, length) for given, length in zip(stderrs, lengths, strict=True)]),
+            "stderr": ("metric", np.where(np.isnan(lengths), resampled, lengths)),
             "deviation": (("metric", "document"), deviations),
             "direction": ("metric", [_direction(directions.get(key.partition(",")[0])) for key in keys]),
             "shots": shots.pop() if len(shots) == 1 else MIXED_SHOTS,
@@ -120,9 +123,13 @@ class HarnessRun:
 
     def _digest(self, name: str) -> str:
         """Return a digest of all that the model was asked, of the right answers, and of how they were scored."""
-        digest = hashlib.blake2b(repr(self.metrics_of(name)).encode(), digest_size=8)
+        group = self.loaded["groups"].get(name)
+        weighing = [] if group is None else [entry.weight_by_size for entry in group.aggregate_metric_list]
+        digest = hashlib.blake2b(repr([name, self.metrics_of(name), weighing]).encode(), digest_size=8)
         for task in self._tasks_in(name):
-            digest.update(str(self.results["versions"][task]).encode())
+            rules = [self.results["configs"][task].get(setting) for setting in SCORING_RULES]
+            without_addresses = re.sub(r" at 0x[0-9a-fA-F]+", "", repr(rules))
+            digest.update(f"{self.results['versions'][task]} {without_addresses}".encode())
             for sample in self.results["samples"][task]:
                 digest.update(json.dumps([sample["arguments"], sample["target_hash"]], default=str).encode())
         return digest.hexdigest()
@@ -148,9 +155,9 @@ def as_dataset(run: HarnessRun) -> xr.Dataset:
     return scores
 
 
-def _number(given: Any, otherwise: float) -> float:
-    """Return the harness's standard error, where it has one. For perplexities of whole texts it writes N/A."""
-    return float(given) if isinstance(given, Real) else otherwise
+def _number(stderr: Any) -> float:
+    """Return the harness's own standard error, or NaN where it writes N/A."""
+    return float(stderr) if isinstance(stderr, Real) else math.nan
 
 
 def _direction(higher_is_better: bool | None) -> float:

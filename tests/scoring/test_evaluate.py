@@ -212,15 +212,35 @@ def test_a_group_has_one_score_whose_error_is_paired_too(tmp_path, only_local_ta
     assert table["other"][["difference", "difference_stderr"]].iloc[0].tolist() == pytest.approx([difference, stderr])
 
 
-def test_other_shots_documents_or_wording_are_other_questions(tmp_path):
+def test_other_shots_documents_wording_or_metrics_are_other_questions(tmp_path):
     task = write_task(tmp_path, "choice", fewshot_split="test")
     model = tiny()
     evaluate = partial(al.evaluate, max_length=2 * ROOMY, limit=2)
     same = [evaluate(model, task), evaluate(tiny(seed=1), task, batch_size=1, shots=0)]
     others = [evaluate(model, task, shots=1), evaluate(model, task, limit=3)]
     others.append(evaluate(model, write_task(tmp_path, "choice", doc_to_text="Q: {{question}}")))
+    others.append(
+        evaluate(
+            model,
+            write_task(
+                tmp_path, "choice", metric_list=[{"metric": "acc", "aggregation": "nanmean"}, {"metric": "acc_norm"}]
+            ),
+        )
+    )
     digests = [scores["digest"].item() for scores in same + others]
-    assert digests[0] == digests[1] and len(set(digests)) == 4
+    assert digests[0] == digests[1] and len(set(digests)) == 5
+
+
+def test_a_metric_that_is_no_mean_gets_its_error_by_resampling(tmp_path, capfd):
+    model, rows = tiny(), [row | {"choices": row["choices"][1:], "answer": row["answer"] % 2} for row in QUESTIONS]
+    metrics = [{"metric": "perplexity", "aggregation": "median", "higher_is_better": True}]
+    task = write_task(tmp_path, "ending", documents=rows[:7], metric_list=metrics)
+    scores = al.evaluate(model, task, max_length=ROOMY)
+    totals = [of_choice(model, row, row["answer"], ROOMY) for row in rows[:7]]
+    resampled = np.median(np.random.default_rng(0).choice(totals, (20_000, 7)), axis=1)
+    value, stderr = score(scores, "ending", "perplexity")
+    assert value == pytest.approx(np.median(totals)) and stderr == pytest.approx(resampled.std(), rel=0.15)
+    assert scores["deviation"].isnull().all() and not capfd.readouterr().out
 
 
 def diverged():
@@ -298,13 +318,14 @@ def test_the_command_reads_text_as_train_did_and_stores_the_scores(tmp_path, mon
     tokenizer = small_tokenizer(adds_bos=True)
     tokenizer.save_pretrained("tokenizer")
     training = ["train", "corpus.txt", "--steps=2", "--n-layers=1", "--d-model=16", "--seq-len=16", "--batch-size=2"]
-    assert main([*training, "--out=runs/a.zarr", *["--tokenizer=tokenizer"] * has_tokenizer]) == 0
-    checkpoint = "runs/a.checkpoints/checkpoint-2"
-    model = al.load_model(checkpoint)
+    assert (
+        main([*training, "--checkpoint-every=1", "--out=runs/a.zarr", *["--tokenizer=tokenizer"] * has_tokenizer]) == 0
+    )
+    model = al.load_model("runs/a.checkpoints/checkpoint-2")
     reading = (partial(tokenizer.encode, add_special_tokens=False), 0) if has_tokenizer else ()
     expected = bits_per_byte(model, 16, *reading)
 
-    command = ["evaluate", checkpoint, "--tasks", str(write_task(tmp_path, "text"))]
+    command = ["evaluate", "runs/a.checkpoints", "--tasks", str(write_task(tmp_path, "text"))]
     assert main(command) == 0 and "context 16" in capsys.readouterr().out
     assert main([*command, "--run", "runs/a.zarr"]) == 0 and "Stored at step 2" in capsys.readouterr().out
     stored = al.analysis.score_table(al.open_runs("runs"))["a"].xs("bits_per_byte", level="metric").iloc[0]

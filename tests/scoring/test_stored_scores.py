@@ -66,6 +66,17 @@ def test_replaced_scores_are_set_aside(path):
     assert stored(path.parent / al.open_run(path).attrs["set_aside"][0]) == {15: 0.25}
 
 
+def test_a_rewound_training_loses_the_scores_of_its_old_weights(path):
+    al.save_scores(planted(FEW), path)
+    with RunWriter(path, resume=True) as writer:
+        writer.rewind(10)
+        writer.append(10, record(10, sample_fingerprint="again"))
+    with pytest.raises(al.InputError, match="no scores here"):
+        al.analysis.score_table(al.open_run(path))
+    al.save_scores(planted(MANY, "again"), path)
+    assert stored(path) == {10: 0.75}
+
+
 @pytest.mark.parametrize(
     ("scores", "step", "message"),
     [
