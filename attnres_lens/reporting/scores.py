@@ -4,8 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from scipy import stats
-
 from attnres_lens.analysis.scores import Score, ScoreRow, compare_scores, with_error
 from attnres_lens.analysis.selection import Run
 
@@ -46,7 +44,9 @@ def _cell(row: ScoreRow, score: Score | None) -> dict[str, str]:
 def _verdict(row: ScoreRow, score: Score) -> str:
     if math.isnan(score.difference_stderr) or not row.direction:
         return ""
-    _, n_errors = stats.t.interval(CONFIDENCE, row.n_documents - 1)
+    from scipy.special import stdtrit  # a report without scores should not wait for this import
+
+    n_errors = stdtrit(row.n_documents - 1, (1 + CONFIDENCE) / 2)
     if abs(score.difference) <= n_errors * score.difference_stderr:
         return "within noise"
     return "better" if score.difference * row.direction > 0 else "worse"

@@ -19,7 +19,7 @@ from lm_eval.tasks._index import Kind, TaskIndex
 from attnres_lens.errors import InputError, NotFoundError
 from attnres_lens.files import PathLike
 
-#: The harness resamples the documents this often for a metric that is no mean. That gives its error to about 2%.
+#: The harness resamples the documents this often for a metric that is no mean.
 RESAMPLINGS = 1000
 
 

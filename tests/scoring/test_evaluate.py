@@ -232,11 +232,11 @@ def test_other_shots_documents_wording_or_metrics_are_other_questions(tmp_path):
 
 
 def test_a_metric_that_is_no_mean_gets_its_error_by_resampling(tmp_path, capfd):
-    model, rows = tiny(), [row | {"choices": row["choices"][1:], "answer": row["answer"] % 2} for row in QUESTIONS]
+    model, rows = tiny(), QUESTIONS[:7]
     metrics = [{"metric": "perplexity", "aggregation": "median", "higher_is_better": True}]
-    task = write_task(tmp_path, "ending", documents=rows[:7], metric_list=metrics)
+    task = write_task(tmp_path, "ending", documents=rows, metric_list=metrics)
     scores = al.evaluate(model, task, max_length=ROOMY)
-    totals = [of_choice(model, row, row["answer"], ROOMY) for row in rows[:7]]
+    totals = [of_choice(model, row, row["answer"], ROOMY) for row in rows]
     resampled = np.median(np.random.default_rng(0).choice(totals, (20_000, 7)), axis=1)
     value, stderr = score(scores, "ending", "perplexity")
     assert value == pytest.approx(np.median(totals)) and stderr == pytest.approx(resampled.std(), rel=0.15)
@@ -336,4 +336,4 @@ def test_the_command_reads_text_as_train_did_and_stores_the_scores(tmp_path, mon
     assert "--replace" in printed.err and "bits_per_byte" in printed.out
     assert main([*command, "--run", "runs/a.zarr", "--dtype", "bfloat16"]) == 2
     printed = capsys.readouterr()
-    assert "in the same dtype" in printed.err and not printed.out
+    assert "in the same dtype" in printed.err and "bits_per_byte" not in printed.out

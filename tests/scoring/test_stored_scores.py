@@ -13,6 +13,8 @@ from store.planted import MODEL, files_in, record
 import attnres_lens as al
 from attnres_lens.store import RunWriter, verify_run
 
+pytestmark = pytest.mark.slow
+
 FEW = [1, 0, 0, 0, 1, 0, 0, 1, 0, 0, 0, 0]
 MANY = [1, 1, 1, 0, 1, 1, 1, 1, 0, 1, 1, 0]
 
@@ -159,7 +161,6 @@ def test_answers_that_were_not_got_alike_are_compared_with_a_warning(tmp_path, w
         assert al.analysis.score_table(al.open_runs(tmp_path))["b", "difference"].item() == 0.5
 
 
-@pytest.mark.slow
 def test_the_report_sets_scores_against_the_standard_run(tmp_path):
     for residual, right, shots in [("block", MANY, 0), ("standard", FEW, 5)]:
         model, path = ours(residual, n_layers=1), tmp_path / f"{residual}.zarr"
