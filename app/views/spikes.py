@@ -134,10 +134,16 @@ def _incident(view: PageContext, name: str, incident: Incident, can_close: bool)
             st.button("Close", "close", on_click=close, type="tertiary", icon=":material/close:")
         markup.note(" ".join(incident.sentences), "warning", lead=Cell(name, dot=view.colors[name]))
         data = partial(tables.around_step, {name: run}, incident.step, AROUND)
-        chart("spike-evidence", partial(plot.spike, {name: run}, incident.step, around=AROUND), data)
+        # Each spike has a chart of its own, or it would open with the zoom of the one before.
+        chart(f"spike-{incident.step}", partial(_evidence, {name: run}, incident.step), data)
     if is_watched:
         with card("batch", sections.BATCH):
             _batch(run, incident)
+
+
+def _evidence(run: Runs, middle: int) -> go.Figure:
+    """Draw a spike. Unlike the slider's `step`, its middle may come before the run's first record."""
+    return plot.spike(run, middle, around=AROUND)
 
 
 def _batch(run: xr.DataTree, incident: Incident) -> None:

@@ -13,7 +13,18 @@ from attnres_lens.analysis.joining import OTHER_TEXT, caveats
 from attnres_lens.analysis.losses import comparable_loss_names
 from attnres_lens.analysis.regrouping import regroup
 from attnres_lens.analysis.scaling import t_quantile
-from attnres_lens.analysis.selection import Data, Run, attributes, by_name, load, logged, record_at, records, steps
+from attnres_lens.analysis.selection import (
+    Data,
+    Run,
+    attributes,
+    by_name,
+    group,
+    load,
+    logged,
+    record_at,
+    records,
+    steps,
+)
 from attnres_lens.analysis.weights import ReaderWeights, mean, newest_places
 from attnres_lens.errors import InputError
 from attnres_lens.schema import SIGNIFICANT
@@ -158,13 +169,16 @@ def scorecard(data: Data, step: int | None = None) -> xr.Dataset:
 
 def is_standard(run: Run) -> bool:
     """Return whether M is 1 at both ends of a run. DenseFormer starts so, and a diverged run ends with no values."""
+    depth = group(run, "depth")
+    assert depth is not None
+    matrices = depth[["mixing", "mixing_error"]]
     verdicts = []
-    for record in (record_at(run, 0), record_at(run)):
+    for record in (record_at(matrices, 0), record_at(matrices)):
         assert record is not None
-        record = record[["mixing", "mixing_error"]].compute()
         reached = np.arange(record.sizes["source"]) <= newest_places(record)[:, None]
-        excess = (abs(record["mixing"] - 1) - SIGNIFICANT * record["mixing_error"]).where(reached)
-        if excess.count() > 1:
+        excess = abs(record.variables["mixing"].values - 1) - SIGNIFICANT * record.variables["mixing_error"].values
+        excess = excess[reached & ~np.isnan(excess)]
+        if excess.size > 1:
             verdicts.append(bool(excess.max() < 0.01))
     return bool(verdicts) and all(verdicts)
 

@@ -76,8 +76,9 @@ def history(
             raise InputError(f"A curve of {name} needs a choice of {' and '.join(left)}, as in {left[0]}=….")
         title = theme.heading(theme.literal(long_name(name, sample)))
         axis = theme.axis_name(name, sample)
-        if name.startswith(LOGGED):  # the user's own name keeps its case, and is said once
-            title, axis = f"<b>{theme.literal(_shortened(name.removeprefix(LOGGED)))}</b>", ""
+        if name.startswith(LOGGED):  # the user's own name keeps its case
+            axis = theme.literal(_shortened(name.removeprefix(LOGGED)))
+            title = f"<b>{axis}</b>"
         is_log = log and theme.suits_log(part[name] for part in parts.values())
         panels.append((run_groups.lines(parts, name), title, " · ".join(chosen), axis, is_log))
     has_subtitles = len(panels) > 1 and any(note for _, _, note, _, _ in panels)  # one line would not hold them

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
+from numpy.typing import ArrayLike
 
+from attnres_lens.analysis.catalog import METRICS
 from attnres_lens.analysis.claims import is_standard
 from attnres_lens.analysis.effects import by_text, each_lens
-from attnres_lens.analysis.evaluation import at_hand, at_step, interval_names, with_interval
-from attnres_lens.analysis.layers import has_final_reader
+from attnres_lens.analysis.evaluation import DOCUMENTS_FOR_A_BAND, at_hand, interval_names
+from attnres_lens.analysis.layers import has_final_reader, layer_labels
 from attnres_lens.analysis.selection import Data, Run, records
 from attnres_lens.errors import InputError
 from attnres_lens.plot import scales
@@ -26,6 +28,8 @@ NEEDED = ("block_influence", "write_ratio", "reader_cosine", "final_share", "inp
 KINDS = {"attn": "attention", "mlp": "the MLP", "cross": "cross-attention"}
 #: Each curve has this name, beside the ends of its interval and its uniform twin.
 VALUE = "value"
+#: A quantity's values under "", and its siblings under "_low", "_high" and "_uniform".
+Ends = dict[str, np.ndarray]
 #: The title and the axis of each variable of the logit lens.
 OF_LENS = {
     "kl": ("distance from the prediction", "KL (nats)"),
@@ -88,7 +92,7 @@ def panels_of_depth_use(runs: Mapping[str, Run], step: int | None, lens: Any = N
     measured = {key: record for key, record in found.items() if "reader_cosine" in record}
     if not measured:
         raise InputError("There is no record with reader_cosine here. Older runs lack it: capture the model again.")
-    choosing = {key: record for key, record in measured.items() if not is_standard(runs[key])}
+    choosing = {key: record for key, record in measured.items() if "alpha" in record or not is_standard(runs[key])}
     lenses = each_lens(runs, step) if lens is None else _by_run(lens, runs)
     return [*_of_stream(measured), *_of_lenses(lenses, found, ("kl", "agreement")), *_of_weights(choosing, measured)]
 
@@ -123,19 +127,38 @@ def _by_run(lens: Any, runs: Mapping[str, Run]) -> Mapping[str, xr.Dataset]:
     return lens
 
 
-def _curve(part: xr.Dataset, name: str, depth: np.ndarray) -> xr.Dataset:
-    """Return a quantity of one dimension along `depth`, with its siblings and the names of its points."""
-    ends = [end for end in ("", "_low", "_high", "_uniform") if name + end in part]
-    labels = part[part[name].dims[0]]
-    names = [f"layer {layer}" for layer in labels.values] if labels.name == "layer" else scales.names(labels)
-    coords = {"depth": depth, "label": ("depth", names)} | ({"step": part["step"]} if "step" in part.coords else {})
-    return xr.Dataset({VALUE + end: ("depth", part[name + end].values) for end in ends}, coords)
+def _curve(record: xr.Dataset, values: Ends, labels: ArrayLike, depth: np.ndarray) -> xr.Dataset:
+    """Return a quantity of one dimension along `depth`, with its siblings, the names of its points and its step."""
+    coords: dict[str, Any] = {"depth": depth, "label": ("depth", np.asarray(labels))}
+    if "step" in record.coords:
+        coords["step"] = record.variables["step"]
+    return xr.Dataset({VALUE + end: ("depth", column) for end, column in values.items()}, coords)
 
 
-def _read(record: xr.Dataset, name: str) -> xr.Dataset:
-    part = at_step(record, name, None)
-    assert part is not None
-    return with_interval(part, record, name, None)
+def _read(record: xr.Dataset, name: str) -> Ends:
+    """Return a quantity of a record that is in memory, with its siblings.
+
+    This does without `at_step`, whose datasets take most of the time of a figure of many runs.
+    """
+    has_band = record.attrs.get("data", {}).get("sequences", 0) >= DOCUMENTS_FOR_A_BAND
+    found = {}
+    for key in (name, *(interval_names(name) if has_band else ())):
+        if key in record:
+            found[key.removeprefix(name)] = record.variables[key].values
+        elif key in METRICS and any(all(needed in record for needed in needs) for needs in METRICS[key].needs):
+            computed = METRICS[key].formula(record)
+            if isinstance(computed, tuple):
+                computed, found["_uniform"] = computed[0], computed[1].values
+            found[key.removeprefix(name)] = computed.values
+    return found
+
+
+def _at(values: Ends, places: Any) -> Ends:
+    return {end: column[places] for end, column in values.items()}
+
+
+def _of_readers(record: xr.Dataset, values: Ends) -> xr.Dataset:
+    return _curve(record, values, scales.names(record["reader"]), _reader_depths(record))
 
 
 def _reader_depths(part: xr.Dataset) -> np.ndarray:
@@ -155,25 +178,25 @@ def _of_stream(measured: Mapping[str, xr.Dataset]) -> Iterator[DepthPanel]:
         "largest value in the stream", "a plateau: a massive activation", "input_absmax (max)", log=True
     )
     for key, record in measured.items():
-        influence = _read(record, "block_influence")
-        n_layers = influence.sizes["layer"]
-        turning.curves[key] = _curve(influence, "block_influence", (np.arange(n_layers) + 0.5) / n_layers)
-        source_depths, kinds = np.linspace(0, 1, record.sizes["source"]), record["source_kind"].values
-        ratios = _curve(_read(record, "write_ratio"), "write_ratio", source_depths)
+        layers = [f"layer {layer}" for layer in layer_labels(record)["layer"]]
+        middles = (np.arange(len(layers)) + 0.5) / len(layers)
+        turning.curves[key] = _curve(record, _read(record, "block_influence"), layers, middles)
+        sources, kinds = np.array(scales.names(record["source"])), record["source_kind"].values
+        source_depths, ratios = np.linspace(0, 1, len(sources)), _read(record, "write_ratio")
         for kind in dict.fromkeys(kinds[1:].tolist()):
             group = kind if kind in KINDS else "others"
             title = f"what {KINDS[kind]} writes" if kind in KINDS else "what other sublayers write"
             writes.setdefault(group, DepthPanel(title, "relative to its own input", "‖v‖ / ‖h‖", log=True))
             members = kinds == kind if kind in KINDS else ~np.isin(kinds, [kinds[0], *KINDS])
-            writes[group].curves[key] = ratios.isel(depth=members)
-        cosines = _read(record, "reader_cosine").isel(other_reader=-1)
-        cosines = cosines if has_final_reader(record) else cosines * np.nan
-        settling.curves[key] = _curve(cosines, "reader_cosine", _reader_depths(record))
-        shares = _curve(_read(record, "final_share"), "final_share", source_depths)[[VALUE]]
+            writes[group].curves[key] = _curve(record, _at(ratios, members), sources[members], source_depths[members])
+        cosines = _of_readers(record, _at(_read(record, "reader_cosine"), np.s_[:, -1]))
+        settling.curves[key] = cosines if has_final_reader(record) else cosines * np.nan
+        shares = _read(record, "final_share")[""]
         # A source that was skipped, or is too faint to be solved for, adds next to nothing.
-        built.curves[key] = shares.copy(data={VALUE: np.nancumsum(shares[VALUE].values)}).where(shares.notnull())
-        sizes = _read(record, "input_absmax").sel(stat="max")
-        largest.curves[key] = _curve(sizes, "input_absmax", _reader_depths(record))
+        so_far = np.where(np.isnan(shares), np.nan, np.nancumsum(shares))
+        built.curves[key] = _curve(record, {"": so_far}, sources, source_depths)
+        maximum = record["stat"].values.tolist().index("max")
+        largest.curves[key] = _of_readers(record, _at(_read(record, "input_absmax"), np.s_[:, maximum]))
     yield from (turning, *writes.values(), settling, built, largest)
 
 
@@ -191,15 +214,18 @@ def _of_lenses(
     hint = "logit lens" + (", on different texts" if len(by_text(lenses)) > 1 else "")
     for name in names:
         title, axis = OF_LENS[name]
-        curves = {key: _curve(lens, name, _reader_depths(lens)) for key, lens in dated.items()}
+        curves = {
+            key: _of_readers(
+                lens, {end: lens[name + end].values for end in ("", "_low", "_high") if name + end in lens}
+            )
+            for key, lens in dated.items()
+        }
         yield DepthPanel(title, hint, axis, curves, log=name == "kl")
 
 
 def _of_weights(choosing: Mapping[str, xr.Dataset], measured: Mapping[str, xr.Dataset]) -> Iterator[DepthPanel]:
     if choosing:
-        curves = {
-            key: _curve(_read(run, "look_back"), "look_back", _reader_depths(run)) for key, run in choosing.items()
-        }
+        curves = {key: _of_readers(record, _read(record, "look_back")) for key, record in choosing.items()}
         hint = "left out: standard residuals cannot choose" if len(choosing) < len(measured) else "weighted by share"
         yield DepthPanel("how far readers look back", hint, "sublayers", curves)
 

@@ -139,7 +139,9 @@ def test_a_run_that_lacks_an_answer_gets_the_line_that_gives_it(look, page, quer
 def test_diagnostics_open_on_a_spike_with_its_evidence_and_its_batch(look):
     page = look("diagnostics", run=["trained", "old"], spike=str(BAD_UPDATE + 1))
     assert f"It began in {CULPRIT}" in page.text
-    updates = page.charts["spike-evidence"].table.query(f"step == {BAD_UPDATE}").set_index("part")["update_ratio"]
+    updates = (
+        page.charts[f"spike-{BAD_UPDATE + 1}"].table.query(f"step == {BAD_UPDATE}").set_index("part")["update_ratio"]
+    )
     assert updates.idxmax() == CULPRIT
     assert BAD_TEXT in look("diagnostics", run="trained", spike=str(BAD_BATCH)).text
     assert "every-step" in look("diagnostics", run="trained", spike="all").charts
