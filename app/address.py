@@ -6,23 +6,51 @@ Streamlit's own binding would put the labels that people read into the URL, and 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import components
 import streamlit as st
 
 #: These go along from page to page.
 SHARED = ("run", "seeds", "step", "live")
+#: What the navigation opens a page with at first. A link without these keeps the defaults that it always had.
+#: The mixing matrix of a standard model is 1 everywhere, whereas contributions tell any runs apart.
+OPENINGS = {"mixing": "show=contribution"}
 
 
 def enter(page: str) -> None:
-    """Note the page, and put back the shared parameters, which Streamlit clears on a change of page."""
+    """Note the page. A playback ends with the page on which it was started."""
     state = st.session_state
-    if state.get("page", page) != page and not st.query_params:
-        st.query_params.from_dict(state["shared"])
+    if state.get("page") != page:
+        state["frame"] = None
     state["page"] = page
-    _keep_shared()
 
 
-def _keep_shared() -> None:
-    st.session_state["shared"] = {name: st.query_params.get_all(name) for name in SHARED if name in st.query_params}
+def named_runs() -> list[str] | None:
+    """Return the runs that the user or a link has chosen, or None if the choice is still left to the dashboard."""
+    named = list(dict.fromkeys(st.query_params.get_all("run")))
+    if not named or named in st.session_state.get("suggestions", []):
+        return None
+    return [name for name in named if name]
+
+
+def choose_runs(names: Sequence[str]) -> None:
+    """Make these the user's own choice of runs."""
+    st.session_state["suggestions"], st.session_state["suggested"] = [], None
+    write(run=list(names) or "")
+
+
+def suggest_runs(names: list[str] | None) -> None:
+    """Name in the URL the runs that were chosen for the user, so that a copied link shows the same ones later.
+
+    The open page still counts them as left to the dashboard, and so goes on to show new runs. None names nothing.
+    """
+    state = st.session_state
+    suggestions = state.setdefault("suggestions", [])
+    if names and names not in suggestions:
+        suggestions.append(names)
+    state["suggested"] = names or None
+    message = {"shared": SHARED, "openings": OPENINGS, "runs": state["suggested"], "replaces": [[], *suggestions]}
+    with st.container(key="hidden-address"):
+        components.address(key="address", data=message | {"named": st.query_params.get_all("run")})
 
 
 def read(name: str) -> str | None:
@@ -38,9 +66,11 @@ def number(name: str) -> int | None:
 
 def write(**values: object) -> None:
     """Change parameters of the URL. None takes one out."""
-    merged = {name: st.query_params.get_all(name) for name in st.query_params} | values
+    merged: dict[str, object] = {name: st.query_params.get_all(name) for name in st.query_params}
+    if st.session_state.get("suggested"):
+        merged["run"] = st.session_state["suggested"]
+    merged |= values
     st.query_params.from_dict({key: value for key, value in merged.items() if value is not None})  # type: ignore[misc]
-    _keep_shared()
 
 
 def bound(name: str, value: object, spell: Callable[[Any], object]) -> dict[str, Any]:

@@ -1,25 +1,25 @@
 """A figure with its caption and downloads. What it cannot show becomes a sentence, never a traceback."""
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
+import charts
 import markup
 import plotly.graph_objects as go
 import streamlit as st
 import xarray as xr
+from charts import Click
 
 from attnres_lens import LensError
+from attnres_lens.analysis.selection import first_step
 from attnres_lens.plot.grid import unchecked
 from attnres_lens.reporting.sections import Section
 
 T = TypeVar("T")
-Click = Callable[[Mapping[str, Any]], None]
 
 KEPT_RESULTS = 128
-BUTTONS = [["zoom2d", "pan2d", "resetScale2d", "toImage"]]
-_BRIDGE = st.components.v2.component("bridge", js=Path(__file__).with_name("bridge.js").read_text(encoding="utf-8"))
 
 
 def card(key: str, section: Section) -> Any:
@@ -34,58 +34,67 @@ def card(key: str, section: Section) -> Any:
 def chart(
     key: str, draw: partial[go.Figure], data: partial[str], on_click: Click | None = None, height: int | None = None
 ) -> None:
-    """Show a figure with its downloads. `data` gives its numbers as CSV, and is called only for a download."""
-    with st.container(key=f"figure-{key}", gap=None):
-        spot, said = st.container(gap=None), st.container()
-        with said:
-            figure, lost = attempt(draw)
-        if figure is None:
-            return
-        image = {"format": "svg", "filename": key, "width": None, "height": None}
-        config = {"displaylogo": False, "modeBarButtons": BUTTONS, "toImageButtonOptions": image}
-        spot.plotly_chart(figure, key=key, config=config, height=height or "content")
-        with st.container(horizontal=True, key=f"downloads-{key}", width="content", gap="small", wrap=False):
-            quiet: dict[str, Any] = {"type": "tertiary", "icon": ":material/download:"}
-            st.button("SVG", key=f"svg-{key}", **quiet)  # bridge.js takes its click
-            table = _without(data, lost)
-            st.download_button("CSV", table, f"{key}.csv", "text/csv", key=f"csv-{key}", on_click="ignore", **quiet)
-    if on_click:
-        st.session_state["clicks"][key] = on_click
+    """Show a figure with its downloads.
 
-
-def bridge() -> None:
-    """Pass clicks on to the charts' handlers, since Streamlit reports none on a heatmap. Call it before any chart."""
-    state = st.session_state
-    state["clicks"] = {}
-
-    def clicked() -> None:
-        point = state["bridge"].get("click")
-        if point and point["chart"] in state["clicks"]:
-            state["clicks"][point["chart"]](point)
-
-    with st.container(key="hidden-bridge"):
-        _BRIDGE(key="bridge", on_click_change=clicked)
+    Args:
+        key: Names the chart. Its zoom and its hidden lines last for as long as figures come under this key.
+        draw: Makes the figure, as for `attempt`.
+        data: Gives its numbers as CSV. It is called only for a download.
+        on_click: Takes a clicked point: its `x`, `y` and `customdata`, the `first` of that, and its trace's `name`.
+        height: In pixels, in place of the figure's own.
+    """
+    figure, left_out, notes = _try(draw, charts.encode)
+    if figure is not None:
+        charts.send(key, figure, _without(data, left_out), on_click, height)
+    for text, tone in notes:
+        markup.note(text, tone)
 
 
 def attempt(call: partial[T]) -> tuple[T | None, list[str]]:
-    """Return a call's remembered result, and the runs that were left out of it because they are damaged or gone."""
-    lost: list[str] = []
-    while True:
-        reduced = _without(call, lost)
+    """Return a call's remembered result, or None, and the runs that were left out of it. A note says why.
+
+    If the first argument is a dict of runs, those are left out that are damaged or gone, or begin after its `step`.
+    """
+    result, left_out, notes = _try(call)
+    for text, tone in notes:
+        markup.note(text, tone)
+    return result, left_out
+
+
+def _try(call: partial, finish: Callable | None = None) -> tuple[Any, list[str], list[tuple[str, markup.Tone]]]:
+    """Return what `attempt` does, after `finish`, and its notes."""
+    late = _late_runs(call)
+    left_out = list(late)
+    notes: list[tuple[str, markup.Tone]] = []
+    if late:
+        beginnings = ", ".join(f"{name} begins at step {step:,}" for name, step in late.items())
+        notes.append((f"Left out until its first record: {beginnings}.", "quiet"))
+    while not left_out or len(left_out) < len(call.args[0]):
+        reduced = _without(call, left_out)
         try:
-            return remembered(reduced), lost
+            return _remembered(repr(_identity(reduced)), bool(finish), reduced, finish), left_out, notes
         except (LensError, OSError) as error:
+            notes.append((str(error), "warning" if isinstance(error, OSError) else "quiet"))
             runs = reduced.args[0] if _is_of_runs(reduced) else {}
             blamed = [name for name, run in runs.items() if run.encoding["source"] in str(error)]
-            markup.note(str(error), "warning" if isinstance(error, OSError) else "quiet")
-            if not 0 < len(blamed) < len(runs):
-                return None, lost
-            lost += blamed
+            if not blamed:
+                break
+            left_out += blamed
+    return None, left_out, notes
+
+
+def _late_runs(call: partial) -> dict[str, int]:
+    """Return the first step of each run that begins after the call's `step`. Its first record would stand in."""
+    step = inspect.signature(call.func).bind_partial(*call.args, **call.keywords).arguments.get("step")
+    if step is None or not _is_of_runs(call):
+        return {}
+    firsts = {name: first_step(run) for name, run in call.args[0].items()}
+    return {name: first for name, first in firsts.items() if first is not None and first > step}
 
 
 def remembered(call: partial[T]) -> T:
     """Return a call's result, computed anew only when its arguments or its runs have changed."""
-    return _remembered(repr(_identity(call)), call)
+    return _remembered(repr(_identity(call)), False, call, None)
 
 
 def _is_of_runs(call: partial) -> bool:
@@ -115,7 +124,7 @@ def _identity(value: Any) -> Any:
     return value
 
 
-@st.cache_resource(max_entries=KEPT_RESULTS, show_spinner="Reading the runs…")
-def _remembered(identity: str, _call: Callable[[], T]) -> T:
+@st.cache_resource(max_entries=KEPT_RESULTS, show_spinner=False)
+def _remembered(identity: str, is_finished: bool, _call: Callable[[], Any], _finish: Callable | None) -> Any:
     with unchecked():
-        return _call()
+        return _finish(_call()) if _finish else _call()

@@ -12,10 +12,12 @@ import xarray as xr
 from folder import Folder
 
 from attnres_lens import analysis, plot
+from attnres_lens.plot.names import short_names
 
 #: Until the user chooses, the newest models are shown, each with all its seeds, as far as these allow.
 MODELS_AT_FIRST, RUNS_AT_FIRST = 6, 12
 FRAMES, FRAME_SECONDS = 40, 0.6
+SIDEBAR_CHARACTERS = 22
 
 Runs = dict[str, xr.DataTree]
 
@@ -51,13 +53,43 @@ class PageContext:
         return {names[0]: runs[names[0]] for names in analysis.group_seeds(runs).values()}
 
 
-def choose(folder: Folder) -> PageContext:
-    """Show the sidebar's choice of runs, and return what was chosen."""
-    # A run that is deleted keeps its place, so that the others keep their colours.
-    seen = st.session_state.setdefault(f"seen in {folder.path}", {})
-    seen |= folder.covers
-    groups = analysis.group_seeds(seen)
+def choose(folder: Folder, is_own: bool) -> PageContext:
+    """Show the sidebar's choice of runs, and return what was chosen. `is_own` is false for the examples."""
+    groups = _seed_groups(folder)
     colors = plot.seed_colors(groups)
+    named = address.named_runs()
+    chosen = [name for name in named or [] if name in folder.covers]
+    gone = [name for name in named or [] if name not in folder.covers and name not in folder.problems]
+    is_replaced = bool(named) and not chosen
+    if named is None or is_replaced:
+        chosen = _newest(groups, folder)
+    if gone:
+        lead = f"{', '.join(gone)} {'is' if len(gone) == 1 else 'are'} not in this folder."
+        text = "The link names what has been deleted, moved or not yet written."
+        markup.note(text + " The newest runs are shown instead." * is_replaced, "warning", lead=lead)
+    address.suggest_runs(chosen if named is None and is_own else None)
+    with st.sidebar:
+        widget = address.bound("run", chosen, list)
+        widget["on_change"] = lambda: address.choose_runs(st.session_state["run"])
+        labels = short_names(tuple(folder.covers), SIDEBAR_CHARACTERS)
+        st.multiselect("Runs", list(labels), format_func=labels.__getitem__, wrap=True, **widget)
+        markup.color_chips([colors[name] for name in chosen])
+        about = "Runs that differ only in their seed become a mean and a band. Heatmaps show the first seed."
+        seeds = address.switch("Group seeds", "seeds", about)
+    return PageContext(folder, chosen, colors, seeds)
+
+
+def _seed_groups(folder: Folder) -> dict[str, list[str]]:
+    """Group all runs that this page has seen. A deleted run keeps its place, so that the others keep their colours."""
+    seen, groups = st.session_state.get(f"seen in {folder.path}", ({}, {}))
+    if any(seen.get(name) is not cover for name, cover in folder.covers.items()):
+        seen = seen | folder.covers
+        groups = analysis.group_seeds(seen)
+        st.session_state[f"seen in {folder.path}"] = seen, groups
+    return groups
+
+
+def _newest(groups: dict[str, list[str]], folder: Folder) -> list[str]:
     newest: list[str] = []
     present = [[name for name in names if name in folder.covers] for names in groups.values()]
     models = [names for names in present if names]
@@ -65,12 +97,7 @@ def choose(folder: Folder) -> PageContext:
         if newest and len(newest) + len(names) > RUNS_AT_FIRST:
             break
         newest = names[:RUNS_AT_FIRST] + newest
-    with st.sidebar:
-        chosen = address.several("Runs", "run", list(folder.covers), newest, wrap=True)
-        markup.color_chips([colors[name] for name in chosen])
-        about = "Runs that differ only in their seed become a mean and a band. Heatmaps show the first seed."
-        seeds = address.switch("Group seeds", "seeds", about)
-    return PageContext(folder, chosen, colors, seeds)
+    return newest
 
 
 def choose_step(runs: Runs) -> int | None:

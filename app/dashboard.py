@@ -3,7 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-import plotly.graph_objects as go
+import components
 import streamlit as st
 
 HERE = Path(__file__).parent
@@ -21,14 +21,12 @@ PAGES = {
 
 
 def page(path: str) -> None:
-    # An unseen chart makes the browser load plotly while the server imports xarray and opens the runs.
-    early = st.container(key="hidden-early").empty()
-    if "page" not in st.session_state:
-        early.plotly_chart(go.Figure(layout={"template": {}}), height=10)
+    # A chart without a figure makes the browser load plotly while the server imports xarray and opens the runs.
+    with st.container(key="hidden-early"):
+        components.chart(key="early", data={"library": components.PLOTLY_URL})
     import shell
 
     shell.show(path)
-    early.empty()
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import streamlit as st
 import xarray as xr
@@ -13,6 +14,9 @@ from attnres_lens.store.root import read_snapshot
 
 POLL_SECONDS = 6  # each refresh takes a second or two of a core that the training may need
 OPEN_RUNS = 128
+#: A run that was killed cannot say so. After this long without a write, it is no longer called live.
+QUIET_SECONDS = 15 * 60
+LIVE = "live"
 
 LastCommit = tuple[int, int] | str | None
 LastCommits = dict[str, tuple[store.Location, LastCommit]]
@@ -29,13 +33,8 @@ class Folder:
     problems: dict[str, str] = field(default_factory=dict)
     outage: str | None = None
     """Why the store could not be read, if it could not."""
-
-    def quiet_seconds(self, name: str) -> float:
-        """Return how long ago a run was last written to, or 0 if that is not known."""
-        stamp = self.stamps[name][1]
-        # A store's stamp holds no time, so there the writer's own note counts.
-        written = stamp[0] / 1e9 if isinstance(stamp, tuple) else self.covers[name].encoding["written"]
-        return time.time() - written if written else 0
+    activity: dict[str, str] = field(default_factory=dict)
+    """Of each run that has not ended: that it is live, or for how long it has been silent."""
 
     def open(self, names: Iterable[str], labelled: bool = False) -> dict[str, xr.DataTree]:
         """Open runs by name. Those that fail join `problems`. `labelled` reads labels once, not in every figure."""
@@ -43,7 +42,7 @@ class Folder:
         for name in names:
             path, stamp = self.stamps[name]
             try:
-                runs[name] = (_labelled if labelled else _open)(str(path), stamp, path)
+                runs[name] = (_labelled if labelled else _open)(path, stamp)
             except OSError as error:
                 self.problems[name] = str(error)
         return runs
@@ -64,15 +63,32 @@ def read_folder(path: store.Location) -> Folder:
     covers, problems = {}, {}
     for name, (run, stamp) in stamps.items():
         try:
-            covers[name] = _cover(str(run), stamp, run)
+            covers[name] = _cover(run, stamp)
         except OSError as error:
             problems[name] = str(error)
-    return Folder(path, stamps, oldest_first(covers), problems)
+    return Folder(path, stamps, oldest_first(covers), problems, activity=_activity(stamps, covers))
+
+
+def _activity(stamps: LastCommits, covers: dict[str, xr.DataTree]) -> dict[str, str]:
+    activity = {}
+    for name, cover in covers.items():
+        if cover.attrs.get("state") != "running":
+            continue
+        stamp = stamps[name][1]
+        # A store's stamp holds no time, so there the writer's own note counts.
+        written = stamp[0] / 1e9 if isinstance(stamp, tuple) else cover.encoding["written"]
+        quiet = time.time() - written if written else 0
+        how_long = f"{quiet / 60:.0f} min" if quiet < 7200 else f"{quiet / 3600:,.0f} h"
+        activity[name] = LIVE if quiet < QUIET_SECONDS else f"silent for {how_long}"
+    return activity
 
 
 @st.fragment(run_every=POLL_SECONDS)
 def refresh_on_change(folder: Folder) -> None:
-    """Draw the page anew if a run has changed. Only the timer does so, or a busy run would restart it for ever."""
+    """Draw the page anew if a run has changed or fallen silent.
+
+    Only the timer does so, or a busy run would restart the page for ever.
+    """
     if st.session_state.get("watched") is not folder:
         st.session_state["watched"] = folder
         return
@@ -80,7 +96,7 @@ def refresh_on_change(folder: Folder) -> None:
         has_changed = _stamps(folder.path) != folder.stamps or folder.outage is not None
     except store.UnreachableError:
         return  # the page stays as it is until the store is back
-    if has_changed:
+    if has_changed or _activity(folder.stamps, folder.covers) != folder.activity:
         st.rerun()
 
 
@@ -92,22 +108,22 @@ def _stamps(path: store.Location) -> LastCommits:
     return {name: (run, store.last_commit(run)) for name, run in runs.items()}
 
 
-# Streamlit leaves `_location` out of a cache's key, so `path` is the same as text.
-@st.cache_resource(max_entries=2000, show_spinner=False)
-def _cover(path: str, stamp: LastCommit, _location: store.Location) -> xr.DataTree:
-    snapshot = read_snapshot(_location)
+# These are asked for every run at every move of the slider, and Streamlit's caches take far longer to answer.
+@lru_cache(maxsize=4096)
+def _cover(path: store.Location, stamp: LastCommit) -> xr.DataTree:
+    snapshot = read_snapshot(path)
     cover = xr.DataTree(xr.Dataset(attrs={key: value for key, value in snapshot.attrs.items() if key != "wiring"}))
     cover.encoding["written"] = snapshot.ledger.get("time")
     return cover
 
 
-@st.cache_resource(max_entries=OPEN_RUNS, show_spinner=False)
-def _open(path: str, stamp: LastCommit, _location: store.Location) -> xr.DataTree:
-    run = store.open_run(_location)
+@lru_cache(maxsize=OPEN_RUNS)
+def _open(path: store.Location, stamp: LastCommit) -> xr.DataTree:
+    run = store.open_run(path)
     run.encoding["stamp"] = stamp
     return run
 
 
-@st.cache_resource(max_entries=OPEN_RUNS, show_spinner=False)
-def _labelled(path: str, stamp: LastCommit, _location: store.Location) -> xr.DataTree:
-    return with_all_labels(_open(path, stamp, _location))
+@lru_cache(maxsize=OPEN_RUNS)
+def _labelled(path: store.Location, stamp: LastCommit) -> xr.DataTree:
+    return with_all_labels(_open(path, stamp))

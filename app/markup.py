@@ -7,6 +7,8 @@ from typing import Literal
 
 import streamlit as st
 
+Tone = Literal["quiet", "warning", "info"]
+
 
 @dataclass(frozen=True)
 class Cell:
@@ -40,7 +42,7 @@ def records(name: str, rows: Sequence[Mapping[str, Cell | str]]) -> None:
     table(name, list(rows[0]), (row.values() for row in rows))
 
 
-def note(text: str, tone: Literal["quiet", "warning", "info"] = "quiet", lead: Cell | str = "") -> None:
+def note(text: str, tone: Tone = "quiet", lead: Cell | str = "") -> None:
     """Show a sentence, after a `lead` in bold."""
     st.html(f"<p class='lens-note {tone}'>{f'<b>{_html(lead)}</b> ' if lead else ''}{escape(text)}</p>")
 
@@ -49,3 +51,14 @@ def color_chips(colors: Sequence[str]) -> None:
     """Colour the chosen runs in the sidebar, so that they serve as a legend."""
     rules = (f".st-key-run [data-tag]:nth-of-type({n}) {{ --run: {color}; }}" for n, color in enumerate(colors, 1))
     st.html(f"<style>{' '.join(rules)}</style>")
+
+
+def examples_banner(folder: str) -> None:
+    """Say in one line that the runs are examples. It unfolds to say how to get one's own."""
+    steps = (
+        f"Yours take their place as soon as they are written to {escape(folder)}<br>"
+        "<code>attnres-lens demo</code> trains three small models.<br>"
+        "<code>attnres-lens capture openai-community/gpt2</code> measures a pretrained one."
+    )
+    summary = "<b>These are example runs.</b> For your own, try <code>attnres-lens demo</code>"
+    st.html(f"<details class='lens-note info'><summary>{summary}</summary>{steps}</details>")

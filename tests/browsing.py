@@ -11,14 +11,13 @@ expect.set_options(timeout=30_000)
 def settle(page):
     """The script has ended, with no traceback and no markup from a name."""
     expect(page.locator("[data-test-script-state=notRunning]")).to_be_attached()
-    expect(page.locator("[data-retained]")).to_have_count(0)
+    expect(page.locator("[data-drawing], [data-filling]")).to_have_count(0)
     assert page.get_by_test_id("stException").all_inner_texts() == []
     assert page.locator(".katex, img[src$='y']").count() == 0
 
 
 def chart(page, key):
-    """Streamlit keeps the old chart until the new one is drawn."""
-    return page.locator(f".st-key-{key}:not([data-retained]) .js-plotly-plot")
+    return page.locator(f".st-key-{key} .js-plotly-plot")
 
 
 def drawn(page, key, field, trace=0):
@@ -52,5 +51,5 @@ def query(page):
 def download(page, key, kind):
     """Press a chart's "CSV" or "SVG" button, and return the path of the file."""
     with page.expect_download() as event:
-        page.locator(f".st-key-{kind.lower()}-{key} button").click()
+        page.locator(f".st-key-{key} button.{kind.lower()}").click()
     return event.value.path()

@@ -4,8 +4,8 @@ from functools import partial
 
 import markup
 import plotly.graph_objects as go
+import run_table
 import streamlit as st
-import xarray as xr
 from cards import attempt, card, chart, remembered
 from controls import PageContext, Runs
 from markup import Cell
@@ -15,59 +15,39 @@ from attnres_lens.analysis.claims import FAILS, HOLDS
 from attnres_lens.reporting import overview, sections, tables
 from attnres_lens.reporting.sections import Section
 
-#: A run that was killed cannot say so. After this long without a write, it is no longer called live.
-QUIET_SECONDS = 15 * 60
-
 
 def show(view: PageContext) -> None:
     """Show the page."""
-    listing = card("runs", Section("Runs", "Every run in the folder, with the settings in which they differ."))
-    # The chart comes first in time, since the table has to open every run.
-    runs = view.folder.open(view.names)
-    with card("loss", sections.LOSS.adding(sections.BANDS)):
-        trained = {name: run for name, run in runs.items() if "scalars" in run.children} or runs
-        if trained:
-            chart("loss", partial(plot.loss, trained, **view.look), partial(tables.of_losses, trained))
+    caption = "Every run in the folder, with the settings in which they differ. Tick the runs to show on all pages."
+    listing = card("runs", Section("Runs", caption))
+    if view.names:
+        _loss(view)  # it comes first in time, since the table has to open every run
     with listing:
-        _runs(view)
+        is_filling = run_table.show(view)
     if view.runs:
         with card("findings", Section("Findings", "What looks wrong in the chosen runs.")):
             _findings(view)
         with card("claims", sections.CLAIMS):
             _claims(view)
+    if is_filling:
+        with st.container(key="hidden-filler"):
+            _go_on_filling(object())
 
 
-def _runs(view: PageContext) -> None:
-    rows, folder = {}, view.folder
-    for name, run in folder.open(dict.fromkeys([*view.names, *folder.covers])).items():
-        try:
-            rows[name] = _described(run.encoding["source"], run.encoding["stamp"], run)
-        except OSError as error:
-            folder.problems[name] = str(error)
-    shown = []
-    for name, row in overview.table(rows, folder.covers).items():
-        cells: dict[str, Cell | str] = dict(row)
-        cells["run"] = Cell(name, style="strong" if name in view.names else "faint", dot=view.colors[name])
-        cells["state"] = _state(row.get("state", ""), folder.quiet_seconds(name))
-        if "loss" in row:
-            cells["loss"] = Cell(row["loss"], small=str(cells.pop("kind of loss")))
-        shown.append(cells)
-    if shown:
-        markup.records("runs", shown)
+@st.fragment(run_every=0.2)
+def _go_on_filling(drawing: object) -> None:
+    """Draw the page again for the table's next rows. Only the timer does so, so that this drawing ends first."""
+    if st.session_state.get("filling") is drawing:
+        st.rerun()
+    st.session_state["filling"] = drawing
 
 
-@st.cache_data(max_entries=2000, show_spinner=False)
-def _described(path: str, stamp: object, _run: xr.DataTree) -> dict[str, str]:
-    return overview.describe(_run)
-
-
-def _state(state: str, quiet: float) -> Cell:
-    if state != "running":
-        return Cell(state, style="" if state == "finished" else "bad")
-    if quiet < QUIET_SECONDS:
-        return Cell("live", style="good")
-    how_long = f"{quiet / 60:.0f} min" if quiet < 7200 else f"{quiet / 3600:,.0f} h"
-    return Cell(f"silent for {how_long}", style="neutral")
+def _loss(view: PageContext) -> None:
+    runs = view.folder.open(view.names)
+    with card("loss", sections.LOSS.adding(sections.BANDS)):
+        trained = {name: run for name, run in runs.items() if "scalars" in run.children} or runs
+        if trained:
+            chart("loss", partial(plot.loss, trained, **view.look), partial(tables.of_losses, trained))
 
 
 def _findings(view: PageContext) -> None:

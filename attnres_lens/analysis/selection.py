@@ -114,6 +114,14 @@ def steps(data: Data) -> list[int]:
     return sorted(found)
 
 
+def first_step(run: Run) -> int | None:
+    """Return the step of a run's first record, or None if it has none or is a single look at a model."""
+    depth = group(run, "depth")
+    if depth is None or not depth.sizes.get("step") or is_one_look(depth):
+        return None
+    return int(depth.variables["step"].values[0])
+
+
 def over_training(runs: Mapping[str, SameRun]) -> dict[str, SameRun]:
     """Leave out single looks at a model, which have no place on an axis of steps, unless there is nothing else."""
     return {name: run for name, run in runs.items() if not is_one_look(run)} or dict(runs)

@@ -41,6 +41,9 @@ class PanelGrid:
         self.layout: Spec = {"annotations": [], "shapes": []}
         self._listed: set[str] = set()
         self._domains = []
+        #: The order of the panels where there is no room for them side by side. By default it is reading order.
+        self.stacking = list(range(sum(rows)))
+        self._run_titles: list[tuple[Spec, theme.PanelTitle]] = []
         for row, count in enumerate(rows):
             top, width = 1 - row * (panel_height + row_gap) / self.height, (1 - gap * (count - 1)) / count
             for left in (column * (width + gap) for column in range(count)):
@@ -62,7 +65,9 @@ class PanelGrid:
         self.layout[f"yaxis{y[1:]}"] = yaxis | {"domain": down, "anchor": x}
         if title:
             self._title_height = max(self._title_height, 30 + SUBTITLE * ("<br>" in title))
-            self.note(panel, title, x=0, y=1, xanchor="left", yanchor="bottom", yshift=2)
+            self.note(panel, title, x=0, y=1, xanchor="left", yanchor="bottom", yshift=2, name="title")
+        if isinstance(title, theme.PanelTitle):
+            self._run_titles.append((self.layout["annotations"][-1], title))
 
     def note(self, panel: int, text: str, **place: Any) -> None:
         """Write a text in a panel, by default in its middle."""
@@ -85,6 +90,10 @@ class PanelGrid:
 
     def figure(self, bottom: int = 62, left: int = 72, **layout: Any) -> go.Figure:
         """Return the finished figure. `bottom` and `left` are margins in pixels."""
+        names = tuple(title.name for _, title in self._run_titles)
+        for annotation, title in self._run_titles:
+            annotation["text"] = title.among(names)
+        numbers = [self.refs(panel)[0].removeprefix("x") for panel in self.stacking]
         # Plotly grows the top margin for a legend above the panels, so one of any length fits.
         above = max(8, self._title_height)
         legend = {"orientation": "h", "x": 0, "y": 1 + above / self.height, "yanchor": "bottom", "traceorder": "normal"}
@@ -102,6 +111,7 @@ class PanelGrid:
             },
             "showlegend": bool(self._listed),
             "legend": legend,
+            "meta": {"panels": [number for number in numbers if f"xaxis{number}" in self.layout]},
         }
         return go.Figure(self.traces, self.layout | whole | layout, _validate=_CHECKED.get())
 

@@ -17,6 +17,7 @@ from attnres_lens.errors import InputError
 from attnres_lens.plot import scales, theme
 from attnres_lens.plot.grid import PanelGrid, Spec
 from attnres_lens.plot.matrices import PAIRS, pair_heatmaps, scale_of_pairs
+from attnres_lens.plot.names import short_names
 from attnres_lens.plot.scales import ColorScale
 from attnres_lens.schema import SIGNIFICANT, Status
 
@@ -118,8 +119,9 @@ def difference(data: Data, name: str, step: int | None = None, *, by: Across = N
         return pair_heatmaps({" − ".join(found): part}, name, scale, f"Δ {name}")
     _require_matrix(part[name])
     heads = {key: theme.of_heads(record["mixing"]) if name not in SIZES else "" for key, record in found.items()}
+    labels = short_names(tuple(found))
     title = " − ".join(
-        f"<b>{theme.literal(key)}</b>{theme.at_step(record)}{heads[key]}" for key, record in found.items()
+        f"<b>{theme.literal(labels[key])}</b>{theme.at_step(record)}{heads[key]}" for key, record in found.items()
     )
     errors = [float(record["mixing_error"].fillna(0).max()) for record in found.values() if name in ("mixing", "alpha")]
     scale = scales.linear(part[name].values, max(LEAST_DIFFERENCE, SIGNIFICANT * math.hypot(*errors)), True)
@@ -162,6 +164,7 @@ def _figure(parts: dict[str, xr.Dataset], name: str, scale: ColorScale, symbol: 
     grid = PanelGrid(rows, height, gap=0.1 if is_lone else 0.075, row_gap=72 if len(rows) == halves else 108)
     x_ticks = 17 if rows[0] < 3 else 26 // across + 1
     kinds_to_the_left = ["", ""]
+    grid.stacking = []  # a run's two panels stay together
     for index, (key, whole) in enumerate(parts.items()):
         is_mlp = (whole["reader_kind"].values == "mlp") & is_split
         note = theme.of_heads(whole[name]) + (" · scale by convention" if whole["reader_normed"].values.any() else "")
@@ -171,6 +174,7 @@ def _figure(parts: dict[str, xr.Dataset], name: str, scale: ColorScale, symbol: 
             if not readers.any():
                 continue
             panel = half if is_lone else (row * halves + half) * across + column
+            grid.stacking.append(panel)
             part = whole.isel(reader=readers)
             for trace in (_cells(key, part, name, scale), *_marks(part, name)):
                 grid.add(panel, trace)

@@ -11,6 +11,7 @@ from attnres_lens.analysis.selection import Data, by_name
 from attnres_lens.errors import InputError
 from attnres_lens.plot import bands, theme
 from attnres_lens.plot.grid import PanelGrid, Spec, band
+from attnres_lens.plot.names import short_names
 from attnres_lens.schema import STATS, listed
 
 Colors = Mapping[str, str] | None
@@ -84,6 +85,7 @@ class RunGroups:
             raise InputError(f"{listed(sorted(clash))} names both a group of seeds and a run outside it.")
         self.groups = {label: members for label, members in (self.groups | alone).items() if members}
         self.colors = theme.run_colors(members[0] for members in self.groups.values()) | dict(colors or {})
+        self._short_labels = short_names(tuple(self.groups))
 
     def lines(self, parts: Mapping[str, xr.Dataset], name: str) -> Iterator[Line]:
         """Yield a line for each group in which any run has the quantity."""
@@ -92,7 +94,7 @@ class RunGroups:
             if not found:
                 continue
             first = next(iter(found.values()))
-            title, gaps = theme.literal(label), []
+            title, gaps = theme.literal(self._short_labels[label]), []
             if len(found) == 1:
                 roles = {name: "mean", f"{name}_low": "low", f"{name}_high": "high"}
                 roles = {key: role for key, role in roles.items() if key in first}

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from attnres_lens.plot.names import cut_names
+
 #: Okabe and Ito's palette for colour-blind readers, without its black and yellow, and two of Paul Tol's colours.
 RUN_COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255", "#999933")
 #: Towards white, or below 0 towards black.
@@ -118,11 +120,28 @@ def of_heads(values: xr.DataArray) -> str:
     return f" · mean of {heads} heads" if heads else ""
 
 
+class PanelTitle(str):
+    """A title that remembers the name in it, so that a grid can shorten the names of all its panels together."""
+
+    name: str
+    below: str
+    room: int
+
+    def among(self, names: tuple[str, ...]) -> str:
+        """Return the title with what tells its name from these others, which include it."""
+        return _title(cut_names(names, self.room)[self.name], self.below)
+
+
+def _title(name: str, below: str) -> str:
+    return f"<b>{literal(name)}</b>{subtitle(below)}"
+
+
 def panel_title(name: str, part: xr.Dataset, note: str = "", room: int = 90) -> str:
     """Return a name in about `room` characters, and below it the step and a note, which must be safe already."""
-    name = name if len(name) <= room else f"{name[: room // 3]}…{name[room // 3 - room + 1 :]}"
     below = " · ".join(filter(None, (at_step(part).removeprefix(" · "), note.removeprefix(" · "))))
-    return f"<b>{literal(name)}</b>{subtitle(below)}"
+    title = PanelTitle(_title(cut_names((name,), room)[name], below))
+    title.name, title.below, title.room = name, below, room
+    return title
 
 
 def suits_log(arrays: Iterable[xr.DataArray]) -> bool:

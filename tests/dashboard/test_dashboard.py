@@ -56,7 +56,7 @@ def prepared(tmp_path_factory):
     al.save_run({0: al.capture(gpt2(), IDS)}, folder / "gpt2.zarr")
     diverged = ours("full")
     diverged.layers[1].mlp.norm.weight.data.fill_(torch.nan)
-    al.save_run({20: al.capture(diverged, IDS)}, folder / "diverged.zarr")
+    al.save_run({10: al.capture(diverged, IDS)}, folder / "diverged.zarr")
     RunWriter(folder / "unborn.zarr").close("finished")
     shutil.copytree(folder / "gpt2.zarr", folder / "torn.zarr")
     for chunk in folder.glob("torn.zarr/depth/*/c.0.0.0"):
@@ -127,6 +127,7 @@ def test_every_page_draws_the_good_runs_beside_the_bad(filled, visit, truth):
 
     expect_its_color("loss")
     turn_to(page, "Depth mixing")
+    expect(page.get_by_role("radio", name="Contribution")).to_be_checked()
     expect(chart(page, "heatmaps")).to_contain_text("not finite")
     expect(page.locator(".st-key-card-heatmaps")).to_contain_text("torn.zarr is damaged")
     assert (query(page)["run"], query(page)["step"]) == (chosen, ["10"])
@@ -190,7 +191,7 @@ def test_seeds_are_a_band_and_a_run_may_be_deleted_while_it_is_open(filled, visi
 def test_examples_give_way_to_a_live_run_that_grows_unless_paused(site, visit):
     page = visit("mixing")
     expect(page.get_by_text("These are example runs.")).to_be_visible()
-    expect(page.get_by_text("attnres-lens demo")).to_be_visible()
+    expect(page.get_by_text("attnres-lens demo").first).to_be_visible()
     expect(chart(page, "heatmaps")).to_contain_text("gpt2")
     with al.Recorder(model := ours(), site.folder / "mine.zarr", every=1) as rec:
         train(model, rec, [0, 1])
