@@ -186,21 +186,6 @@ class Wiring:
         names = [row.name for row in self.sources]
         return names.index(reader.newest) + 1 if reader.newest in names else n_seen
 
-    def named_as(self, stored: Mapping[str, Any]) -> "Wiring":
-        """Return this wiring with the names of a stored one, if their rows tap the same tensors, or else unchanged.
-
-        A later release may find better names for a model's sublayers, and a resumed run must keep those that it has.
-        """
-        rows = [*self.readers, *self.sources]
-        old_rows = [*stored.get("reads", ()), *stored.get("writes", ())]
-        places = [(row.module, row.side, row.call) for row in rows]
-        if places != [(row["module"], row["side"], row["call"]) for row in old_rows]:
-            return self
-        renamed = [replace(row, name=old["name"]) for row, old in zip(rows, old_rows, strict=True)]
-        readers, sources = renamed[: len(self.readers)], renamed[len(self.readers) :]
-        old_name = {source.name: old.name for source, old in zip(self.sources, sources, strict=True)}
-        return replace(self, reads=[_with_sources_renamed(reader, old_name) for reader in readers], writes=sources)
-
     def to_dict(self) -> dict[str, Any]:
         """Return the wiring as plain values, as a record stores it."""
         return asdict(self)
@@ -221,6 +206,22 @@ def check_stack(stack: str | None) -> None:
 def block_name(source_index: int, block_size: int) -> str:
     """Return the name of a source's block. The embedding is a block of its own, and the last block may be short."""
     return f"block.{(source_index - 1) // block_size + 1}" if source_index else EMBED
+
+
+def named_as(wiring: Wiring, stored: Mapping[str, Any]) -> Wiring:
+    """Return the wiring with the names of a stored one, if their rows tap the same tensors, or else unchanged.
+
+    A later release may find better names for a model's sublayers, and a resumed run must keep those that it has.
+    """
+    rows = [*wiring.readers, *wiring.sources]
+    old_rows = [*stored.get("reads", ()), *stored.get("writes", ())]
+    places = [(row.module, row.side, row.call) for row in rows]
+    if places != [(row["module"], row["side"], row["call"]) for row in old_rows]:
+        return wiring
+    renamed = [replace(row, name=old["name"]) for row, old in zip(rows, old_rows, strict=True)]
+    readers, sources = renamed[: len(wiring.readers)], renamed[len(wiring.readers) :]
+    old_name = {source.name: old.name for source, old in zip(wiring.sources, sources, strict=True)}
+    return replace(wiring, reads=[_with_sources_renamed(reader, old_name) for reader in readers], writes=sources)
 
 
 def _with_sources_renamed(reader: Any, new_name: Mapping[str, str]) -> Reader:

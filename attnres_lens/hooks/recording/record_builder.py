@@ -13,7 +13,7 @@ from attnres_lens.errors import InputError
 from attnres_lens.files import PathLike
 from attnres_lens.hooks.core.parameters import digest_of_sample
 from attnres_lens.hooks.core.tensors import map_tensors
-from attnres_lens.hooks.core.wiring import Wiring
+from attnres_lens.hooks.core.wiring import Wiring, named_as
 from attnres_lens.hooks.measure.complaints import complaints
 from attnres_lens.hooks.measure.gradients import GradientNorms, effective_queries
 from attnres_lens.hooks.measure.labelling import label
@@ -152,7 +152,7 @@ class RecordBuilder:
             "tokens_seen": self._tokens_seen(place, whole),
             "sample_fingerprint": np.array(digest_of_sample(own.weights_sample), object),
         }
-        measurement = replace(measurement, wiring=measurement.wiring.named_as(self._stored_wiring))
+        measurement = replace(measurement, wiring=named_as(measurement.wiring, self._stored_wiring))
         record = label(replace(measured, measurement=measurement), self._options, further, {})
         for topic, complaint in complaints(record, measurement, self._options).items():
             self._tell(topic, f"Step {place.step}: {complaint}")
