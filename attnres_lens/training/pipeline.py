@@ -15,7 +15,6 @@ from torch.nn import functional as F
 from attnres_lens.errors import InputError, require_count
 from attnres_lens.hooks.core.tensors import at_least_float32
 from attnres_lens.models import Transformer
-from attnres_lens.training.named_stages import NamedStage
 from attnres_lens.training.pipeline_stages import split_into_stages
 
 
@@ -69,7 +68,7 @@ class Pipeline:
 
         own_indices = range(rank, len(stages), n_ranks)
         #: This rank's stages, whose modules have their paths in the model.
-        self.stages = [NamedStage(model, stages[index]).to(self._device) for index in own_indices]
+        self.stages = [stages[index].to(self._device) for index in own_indices]
         #: The whole model's readers and sources.
         self.wiring = model.lens_wiring()
         ranks: Any = dist.GroupMember.WORLD if group is None else group

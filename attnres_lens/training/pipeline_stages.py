@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnres_lens.models import Transformer, depth_attention
+from attnres_lens.models import Transformer
+from attnres_lens.models.schemes.products import key_logits, weighted_sum
 from attnres_lens.models.sublayers import Positions
 
 #: What one stage leaves for its rank's next: a list of blocks per micro-batch. Stages take micro-batches in order.
@@ -20,19 +21,24 @@ BlockQueue = deque[list[Tensor]]
 
 
 class DecoderStage(nn.Module):
-    """A stage runs some sublayers. The first stage also has the embedding, and the last one has the head."""
+    """A stage runs some layers. The first stage also has the embedding, and the last one has the head.
+
+    Its modules have the paths that they have in the model, so the model's wiring holds for the stage too.
+    """
 
     def __init__(self, model: Transformer, indices: range) -> None:
         super().__init__()
         self.config = model.config
         self.indices = indices
-        is_last = indices.stop == model.config.n_sublayers
-        sublayers = [sublayer for layer in model.layers for sublayer in layer.children()]
-        reader_indices = [*indices, indices.stop] if is_last else indices
-        self.embed = model.embed if indices.start == 0 else None
-        self.sublayers = nn.ModuleList(sublayers[index] for index in indices)
-        self.readers = nn.ModuleList(model.scheme.get_submodule(f"readers.{index}") for index in reader_indices)
-        self.head = nn.Sequential(model.final.norm, model.head) if is_last else None
+        self.is_first, self.is_last = indices.start == 0, indices.stop == model.config.n_sublayers
+        if self.is_first:
+            self.embed, self.hook_embed = model.embed, model.hook_embed
+        self.layers = nn.ModuleDict({str(index // 2): model.layers[index // 2] for index in indices})
+        reader_indices = [*indices, indices.stop] if self.is_last else indices
+        readers = {str(index): model.scheme.get_submodule(f"readers.{index}") for index in reader_indices}
+        self.scheme = nn.ModuleDict({"readers": nn.ModuleDict(readers)})
+        if self.is_last:
+            self.final, self.head = model.final, model.head
         self.from_earlier_stage: BlockQueue | None = None
         self.for_later_stage: BlockQueue | None = None
         self.n_unsent = 0
@@ -51,26 +57,32 @@ class DecoderStage(nn.Module):
     def forward(self, *received: Tensor) -> Tensor | tuple[Tensor, ...]:
         """Take token ids or the blocks that were `received`, and return logits or the blocks to send on."""
         # The blocks are the embedding, each finished block, and the unfinished block's sum if there is one.
-        blocks = list(received) if self.embed is None else [self.embed(*received)]
+        blocks = [self.hook_embed(self.embed(*received))] if self.is_first else list(received)
         if self.from_earlier_stage is not None:
             blocks = [*self.from_earlier_stage.popleft(), *blocks]
         positions = Positions.of(self.config, blocks[0], None)
-        for index, sublayer, reader in zip(self.indices, self.sublayers, self.readers, strict=False):
-            output = sublayer.fn(sublayer.norm(self._read(blocks, reader)), positions)  # type: ignore[operator]
+        sublayers: list[Any] = [sublayer for layer in self.layers.values() for sublayer in layer.children()]
+        for index, sublayer in zip(self.indices, sublayers, strict=True):
+            output = sublayer.hook_out(sublayer.fn(sublayer.norm(self._read(blocks, index)), positions))
             if index % self.config.sublayers_per_block == 0:
                 blocks.append(output.to(blocks[0].dtype))
             else:
                 blocks[-1] = blocks[-1] + output
-        if self.head is not None:
-            return self.head(self._read(blocks, self.readers[-1]))
+        if self.is_last:
+            return self.head(self.final.norm(self._read(blocks, self.indices.stop)))
         if self.for_later_stage is None:
             return tuple(blocks[self.n_unsent :])
         kept = [block.detach().requires_grad_(block.requires_grad) for block in blocks[: self.n_finished]]
         self.for_later_stage.append(kept)
         return _HandOver.apply(kept, self.n_unsent, *blocks)
 
-    def _read(self, blocks: list[Tensor], reader: Any) -> Tensor:
-        return depth_attention(blocks, reader.query * reader.key_gain, self.config.norm_eps)
+    def _read(self, blocks: list[Tensor], index: int) -> Tensor:
+        """Do as `depth_attention` does, with the weights passing through the reader's hook point."""
+        reader: Any = self.scheme.get_submodule(f"readers.{index}")
+        query = reader.query * reader.key_gain
+        logits, values = zip(*(key_logits(block, query[None], self.config.norm_eps) for block in blocks), strict=True)
+        mix, _ = weighted_sum(reader(torch.cat(logits)), values)
+        return mix
 
 
 def split_into_stages(model: Transformer, n_ranks: int, stages_per_rank: int, cache: bool) -> list[DecoderStage]:
