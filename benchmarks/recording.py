@@ -1,13 +1,13 @@
 """What a recorded training step costs beside a plain one: `python benchmarks/recording.py [--device cuda]`."""
 
-import os
 import statistics
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import tyro
@@ -43,59 +43,71 @@ def hand_written(modules: list[nn.Module]) -> ExitStack:
     return hooks
 
 
-def compare(title: str, model: nn.Module, hooked: Any, vocabulary: int, rounds: int, device: torch.device) -> None:
-    ids = torch.randint(vocabulary, BATCH, device=device)
-    optimizers = {it: torch.optim.AdamW(it.train().parameters(), lr=1e-6, fused=True) for it in {model, hooked}}
-    sublayers = [model.get_submodule(it.module) for it in al.find_wiring(model, ids).sources[1:]]
-    steps = count()
+def train_step(model: nn.Module, optimizer: torch.optim.Optimizer, ids: Tensor, watching: Callable[[], Any]) -> None:
+    """Take one step, with its passes inside the context that `watching` makes."""
+    with watching():
+        loss_of(model(ids), ids).backward()
+    optimizer.step()
+    optimizer.zero_grad()
 
-    def step(context: Callable[[], Any]) -> None:
-        with context():
-            loss_of(model(ids), ids).backward()
-        optimizers[model].step()
-        optimizers[model].zero_grad()
 
-    def cached_step() -> int:
-        cache = hooked.add_caching_hooks(incl_bwd=True)
-        loss_of(hooked(ids), ids).backward()
-        hooked.reset_hooks()
-        optimizers[hooked].step()
-        optimizers[hooked].zero_grad()
-        return size_of(cache)
+def stepper(model: nn.Module, ids: Tensor) -> Callable[[Callable[[], Any]], None]:
+    """Return `train_step` for this model and batch, with an optimizer of its own."""
+    return partial(train_step, model, torch.optim.AdamW(model.train().parameters(), lr=1e-6, fused=True), ids)
 
+
+@contextmanager
+def cached(hooked: Any) -> Iterator[None]:
+    """Keep every activation and gradient of the passes in TransformerLens's cache."""
+    hooked.add_caching_hooks(incl_bwd=True)
+    yield
+    hooked.reset_hooks()
+
+
+def compare(title: str, model: nn.Module, hooked: Any, ids: Tensor, rounds: int, rivals: bool) -> None:
+    """Print the time and the memory of a recorded step. `hooked` is the same model as TransformerLens has it."""
+    step, steps = stepper(model, ids), count()
     with tempfile.TemporaryDirectory(dir=".") as folder, al.Recorder(model, Path(folder, "run.zarr"), every=1) as rec:
-        cases: dict[str, Callable[[], Any]] = {
-            "plain step": lambda: step(nullcontext),
-            "recorded step, with the write": lambda: step(lambda: rec.step(next(steps))),
-            "hand-written hooks": lambda: step(lambda: hand_written(sublayers)),
-            "TransformerLens cache, with backward": cached_step,
-        }
-        times = interleaved(cases, rounds, device)
-        with PeakBytes(os.path.join("attnres_lens", "hooks")) as ours:  # noqa: PTH118
-            cases["recorded step, with the write"]()
+        recorded_step = partial(step, lambda: rec.step(next(steps)))
+        cases = {"plain step": partial(step, nullcontext), "recorded step, with the write": recorded_step}
+        if rivals:
+            sublayers = [model.get_submodule(source.module) for source in al.find_wiring(model, ids).sources[1:]]
+            cases["hand-written hooks"] = partial(step, partial(hand_written, sublayers))
+            cases["TransformerLens cache, with backward"] = partial(stepper(hooked, ids), partial(cached, hooked))
+        times = interleaved(cases, rounds, ids.device)
+        print(f"\n{title}: a plain step takes {statistics.median(times['plain step']):.2f} s")
+        for name in list(cases)[1:]:
+            print(f"  {name:40}{ratio(times[name], times['plain step'])}")
+        with PeakBytes(str(Path("attnres_lens", "hooks"))) as ours:
+            recorded_step()
+    print(f"  {'peak memory of the recorder':40}{ours.peak / 1e6:.0f} MB")
     with torch.no_grad():
-        forward_cache = size_of(hooked.run_with_cache(ids)[1])
-    print(f"\n{title}: a plain step takes {statistics.median(times['plain step']):.2f} s")
-    for name in list(cases)[1:]:
-        print(f"  {name:40}{ratio(times[name], times['plain step'])}")
-    print(
-        f"  {'peak memory of the recorder':40}{ours.peak / 1e6:.0f} MB, {ours.peak / forward_cache:.3f}× run_with_cache"
-    )
-    print(f"  {'run_with_cache holds':40}{forward_cache / 1e6:.0f} MB; with backward {cached_step() / 1e6:.0f} MB")
+        print(f"  {'run_with_cache holds':40}{size_of(hooked.run_with_cache(ids)[1]) / 1e6:.0f} MB")
 
 
 def size_of(cache: Any) -> int:
-    """Bytes in a cache; a tensor under several names counts once."""
-    return sum({it.untyped_storage().data_ptr(): it.untyped_storage().nbytes() for it in cache.values()}.values())
+    """Return the bytes in a cache. A tensor under several names counts once."""
+    storages = [tensor.untyped_storage() for tensor in cache.values()]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
-def main(device: str = "auto", rounds: int = 9) -> None:
+def main(
+    device: str = "auto",
+    rounds: int = 9,
+    models: tuple[Literal["gpt2", "block"], ...] = ("gpt2", "block"),
+    rivals: bool = True,
+) -> None:
+    """With `rivals`, hand-written hooks and TransformerLens's cache are timed too."""
     where = choose_device(device)
     print(f"{hardware(where)}; {BATCH[0]}×{BATCH[1]} tokens; median and quartiles of {rounds} interleaved rounds")
-    bridge = TransformerBridge.boot_transformers(GPT2, device=where)
-    compare("GPT-2", al.load_model(GPT2, device=where), bridge, 50257, rounds, where)
-    block = Transformer(ModelConfig(residual="block", n_layers=16, d_model=512, n_heads=8)).to(where)
-    compare("Block AttnRes, d = 512, 32 sublayers", block, block, 256, rounds, where)
+    if "gpt2" in models:
+        bridge = TransformerBridge.boot_transformers(GPT2, device=where)
+        ids = torch.randint(50257, BATCH, device=where)
+        compare("GPT-2", al.load_model(GPT2, device=where), bridge, ids, rounds, rivals)
+    if "block" in models:
+        block = Transformer(ModelConfig(residual="block", n_layers=16, d_model=512, n_heads=8)).to(where)
+        ids = torch.randint(256, BATCH, device=where)
+        compare("Block AttnRes, d = 512, 32 sublayers", block, block, ids, rounds, rivals)
 
 
 if __name__ == "__main__":
