@@ -5,6 +5,7 @@ import importlib
 import inspect
 import io
 import re
+from inspect import Parameter
 from pathlib import Path
 
 from attnres_lens import cli, schema
@@ -13,19 +14,22 @@ PINNED = Path(__file__).parent / "data" / "interface.txt"
 PACKAGES = ("", ".analysis", ".models", ".pipeline", ".plot", ".reporting", ".studies")
 #: Modules of the package call these on each other, and only `al.retrofit` makes a `Retrofit`.
 INTERNAL = ("al.Retrofit(", "al.Wiring.complete", "al.Wiring.reach", "al.models.Transformer.features")
+PLACES = {Parameter.KEYWORD_ONLY: "keyword", Parameter.VAR_KEYWORD: "**", Parameter.VAR_POSITIONAL: "*"}
 
 
 def signature(name, function, is_method=False):
     yield name
-    for place, it in enumerate(list(inspect.signature(function).parameters.values())[is_method:]):
-        where = {it.KEYWORD_ONLY: "keyword", it.VAR_KEYWORD: "**", it.VAR_POSITIONAL: "*"}.get(it.kind, place)
-        default = f"={it.default!r}" if it.default is not it.empty else "" if "*" in str(where) else " required"
-        yield f"{name}({where}: {it.name}{default})"
+    for place, parameter in enumerate(list(inspect.signature(function).parameters.values())[is_method:]):
+        where = PLACES.get(parameter.kind, place)
+        default = "" if "*" in str(where) else " required"
+        if parameter.default is not parameter.empty:
+            default = f"={parameter.default!r}"
+        yield f"{name}({where}: {parameter.name}{default})"
 
 
 def of_class(name, kind):
     if issubclass(kind, BaseException):
-        yield from (f"{name} is a {it.__name__}" for it in kind.__mro__[1:-3])
+        yield from (f"{name} is a {base.__name__}" for base in kind.__mro__[1:-3])
         return
     yield from signature(name, kind.__init__, True)
     for key, member in vars(kind).items():
@@ -34,7 +38,7 @@ def of_class(name, kind):
 
 
 def facts():
-    return (it for it in _facts() if not it.startswith(INTERNAL))
+    return (fact for fact in _facts() if not fact.startswith(INTERNAL))
 
 
 def _facts():
@@ -48,13 +52,13 @@ def _facts():
                 yield from signature(name, value) if callable(value) else [name]
     yield from (f"ablation variable {name}" for name in schema.ABLATION)
     for table in (schema.VARIABLES, schema.COORDINATES):
-        yield from (f"variable {name} {' '.join(it.dims)}".strip() for name, it in table.items())
-    yield from (f"quantity {it}" for it in importlib.import_module("attnres_lens.analysis").QUANTITIES)
+        yield from (f"variable {name} {' '.join(variable.dims)}".strip() for name, variable in table.items())
+    yield from (f"quantity {quantity}" for quantity in importlib.import_module("attnres_lens.analysis").QUANTITIES)
     for command in cli.COMMANDS:
         with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
             cli.main([command, "--help"])
         options = re.findall(r"^\W (--?\w[-\w]*)(?: [^\s,]+)?(?:, (--[-\w]+))?", text.getvalue(), re.MULTILINE)
-        yield from (f"attnres-lens {command} {flag}" for it in options for flag in it if flag)
+        yield from (f"attnres-lens {command} {flag}" for option in options for flag in option if flag)
 
 
 def pinned():
@@ -62,4 +66,4 @@ def pinned():
 
 
 if __name__ == "__main__":
-    PINNED.write_text("".join(f"{it}\n" for it in sorted(pinned() | set(facts()))), encoding="utf-8")
+    PINNED.write_text("".join(f"{fact}\n" for fact in sorted(pinned() | set(facts()))), encoding="utf-8")

@@ -34,7 +34,9 @@ def ours(residual="block", seed=0, **config):
 
 
 #: Every scheme and ablation, as arguments of `ours`.
-VARIANTS = {it: {"residual": it} for it in ("standard", "full", "block", "denseformer", "highway", "hc", "mhc")} | {
+VARIANTS = {
+    name: {"residual": name} for name in ("standard", "full", "block", "denseformer", "highway", "hc", "mhc")
+} | {
     "sigmoid": {"residual": "full", "depth_gate": "sigmoid"},
     "raw keys": {"key_norm": False},
     "heads": {"depth_heads": 4},
@@ -85,7 +87,7 @@ def paper_formula(model, ids):
 
     model = copy.deepcopy(model).double()
     size = 1 if model.config.residual == "full" else model.config.block_size
-    sublayers = [it for layer in model.layers for it in (layer.attn, layer.mlp)]
+    sublayers = [sublayer for layer in model.layers for sublayer in (layer.attn, layer.mlp)]
     sources, readers = [model.embed.weight[ids]], []
     positions = Positions.of(model.config, sources[0], None)
     for place, mix in zip([*sublayers, model.final], model.scheme.readers, strict=True):
@@ -108,10 +110,10 @@ def sublayer_grad_norms(model):
     """From `.grad`, for our model or GPT-2."""
     if hasattr(model, "transformer"):
         body = model.transformer
-        groups = [[body.wte, body.wpe], *([it] for layer in body.h for it in (layer.attn, layer.mlp))]
+        groups = [[body.wte, body.wpe], *([sublayer] for layer in body.h for sublayer in (layer.attn, layer.mlp))]
     else:
-        groups = [[model.embed], *([it.fn] for layer in model.layers for it in (layer.attn, layer.mlp))]
-    grads = [[it.grad.double().flatten() for module in group for it in module.parameters()] for group in groups]
+        groups = [[model.embed], *([sublayer.fn] for layer in model.layers for sublayer in (layer.attn, layer.mlp))]
+    grads = [[weight.grad.double().flatten() for module in group for weight in module.parameters()] for group in groups]
     return np.array([float(torch.cat(group).norm()) for group in grads])
 
 
@@ -134,8 +136,12 @@ def assert_same_weights(first, second):
 
 
 def hooks_on(model):
-    on_modules = [[*it._forward_hooks, *it._forward_pre_hooks, *it._backward_hooks] for it in model.modules()]
-    on_weights = [[*(it._backward_hooks or ()), *(it._post_accumulate_grad_hooks or ())] for it in model.parameters()]
+    on_modules = [
+        [*module._forward_hooks, *module._forward_pre_hooks, *module._backward_hooks] for module in model.modules()
+    ]
+    on_weights = [
+        [*(weight._backward_hooks or ()), *(weight._post_accumulate_grad_hooks or ())] for weight in model.parameters()
+    ]
     return [hook for hooks in (*on_modules, *on_weights) for hook in hooks]
 
 

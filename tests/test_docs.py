@@ -39,7 +39,7 @@ def test_every_link_leads_somewhere():
             path = page.parent / target if target else page
             assert path.exists(), (page.name, target)
             headings = re.findall(r"^#+ (.+)", read(path), re.MULTILINE) if anchor else [""]
-            assert anchor in [re.sub(r"[^-\w ]", "", it.lower()).replace(" ", "-") for it in headings], (
+            assert anchor in [re.sub(r"[^-\w ]", "", heading.lower()).replace(" ", "-") for heading in headings], (
                 page.name,
                 anchor,
             )

@@ -21,8 +21,8 @@ IDS = torch.tensor(EXPECTED["ids"])
 def test_no_name_argument_or_flag_has_gone_or_changed():
     now, before = set(facts()), pinned()
     assert sorted(before - now) == []
-    functions = {it.partition("(")[0] for it in before}
-    assert [it for it in now - before if it.endswith("required)") and it.partition("(")[0] in functions] == []
+    functions = {fact.partition("(")[0] for fact in before}
+    assert [fact for fact in now - before if fact.endswith("required)") and fact.partition("(")[0] in functions] == []
     assert sorted(now - before) == [], "New names are kept for good too. Pin them with: python tests/interface.py"
 
 
@@ -32,7 +32,7 @@ def test_a_format_1_run_opens_whole(opener):
     assert run.attrs["format_version"] == 1
     for path, values in EXPECTED["run"].items():
         np.testing.assert_array_equal(run[path].values.tolist(), values, err_msg=path)
-    assert {f"{name}/{key}" for name, it in run.children.items() for key in it.variables} == set(EXPECTED["run"])
+    assert {f"{name}/{key}" for name, group in run.children.items() for key in group.variables} == set(EXPECTED["run"])
 
 
 def test_a_format_1_run_can_be_reported_and_continued(tmp_path):

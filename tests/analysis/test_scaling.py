@@ -12,8 +12,8 @@ STANDARD, BLOCK = [1.931, 1.895, 1.829, 1.766, 1.719], [1.909, 1.875, 1.809, 1.7
 
 def test_the_papers_table_gives_the_derived_fits_and_multiplier():
     standard, block = fit_scaling(COMPUTE, STANDARD), fit_scaling(COMPUTE, BLOCK)
-    assert [round(float(it["coefficient"]), 3) for it in (standard, block)] == [1.862, 1.841]
-    assert [round(float(it["exponent"]), 4) for it in (standard, block)] == [-0.0549, -0.0565]
+    assert [round(float(fit["coefficient"]), 3) for fit in (standard, block)] == [1.862, 1.841]
+    assert [round(float(fit["exponent"]), 4) for fit in (standard, block)] == [-0.0549, -0.0565]
     assert round(float(compute_multiplier(standard, block)["multiplier"]), 2) == 1.28
 
 
@@ -30,7 +30,9 @@ def test_the_multipliers_interval_covers_a_planted_one():
     random, compute = np.random.default_rng(0), np.geomspace(1, 100, 12)
     covered = []
     for _ in range(150):
-        fits = [fit_scaling(compute, 3 * (it * compute) ** -0.1 * random.lognormal(0, 0.01, 12)) for it in (1, 1.5)]
+        fits = [
+            fit_scaling(compute, 3 * (saving * compute) ** -0.1 * random.lognormal(0, 0.01, 12)) for saving in (1, 1.5)
+        ]
         found = compute_multiplier(*fits, compute=30)
         covered.append(found["multiplier_low"] < 1.5 < found["multiplier_high"])
     assert 0.92 <= np.mean(covered) < 1
@@ -66,7 +68,7 @@ def test_the_cost_table_gives_the_papers_figures():
     assert (table["memory_traffic"] / 7168).round(1).values.tolist() == [3, 5.5, 24, 34]
     assert round(float(table["block_memory"].sel(scheme="block")) / 1e9) == 15
     assert not table["pipeline_traffic"].any()
-    assert [list(it.y) for it in al.plot.costs(table).data] == [list(table[it]) for it in list(table)[:2]]
+    assert [list(trace.y) for trace in al.plot.costs(table).data] == [list(table[name]) for name in list(table)[:2]]
     with pytest.raises(al.InputError, match="block_size"):
         cost_table(n_sublayers=8, d_model=8, block_size=0)
 

@@ -51,7 +51,7 @@ def test_every_variable_equals_the_formula_in_float64(residual, block_size, wiri
         close(row["token_mixing"][:, :n_seen], mixing)
         close(row["mixing"][:n_seen], mixing.mean(0))
         close(row["mixing_std"][:n_seen], mixing.std(0, correction=0))
-        sizes = torch.stack([rms(it) / rms(h) for it in sources[:n_seen]], -1).flatten(0, 1)
+        sizes = torch.stack([rms(source) / rms(h) for source in sources[:n_seen]], -1).flatten(0, 1)
         close(row["contribution"][:n_seen], (mixing * sizes).mean(0))
         close(row["input_rms"], stats(rms(h)))
         assert row["status"].values.tolist() == [Status.MEASURED] * n_seen + [Status.NOT_VISIBLE] * (7 - n_seen)
@@ -73,7 +73,7 @@ def test_every_variable_equals_the_formula_in_float64(residual, block_size, wiri
     assert set(record.data_vars) == set(VARIABLES) - of_images - {
         name for name in VARIABLES if name.startswith("train_")
     }
-    assert all(it.attrs["long_name"] and it.attrs["definition"] for it in record.variables.values())
+    assert all(variable.attrs["long_name"] and variable.attrs["definition"] for variable in record.variables.values())
 
 
 @pytest.mark.parametrize("wiring", [None, BY_HAND], ids=["reported", "solved"])
@@ -105,9 +105,10 @@ def test_padding_changes_nothing(make, side):
     model, ids = make(), tokens(1, 12)
     pads = (15, 0) if side == "left" else (0, 15)
     padded = {
-        name: torch.nn.functional.pad(it, pads) for name, it in {"input_ids": ids, "attention_mask": ids > 0}.items()
+        name: torch.nn.functional.pad(value, pads)
+        for name, value in {"input_ids": ids, "attention_mask": ids > 0}.items()
     }
-    record, expected = (al.capture(model, it, tokens=7, per_token=True) for it in (padded, ids))
+    record, expected = (al.capture(model, given, tokens=7, per_token=True) for given in (padded, ids))
     assert_same_record(record, expected)
     assert_same_record(record, expected, ["loss", "token_id", "token_position", "token_mixing"])
     assert "all tokens count" in expected.attrs["mask"] and "left out" in record.attrs["mask"]
@@ -116,7 +117,7 @@ def test_padding_changes_nothing(make, side):
 def test_texts_of_different_lengths_are_masked():
     model = ours()
     both = al.capture(model, ["a longer one", "hé"], per_token=True)
-    apart = [al.capture(model, it) for it in ("a longer one", "hé")]
+    apart = [al.capture(model, text) for text in ("a longer one", "hé")]
     assert both["n_tokens"] == 15
     assert "".join(both["token_text"].values) == "a longer oneh\\xc3\\xa9"
     np.testing.assert_allclose(both["alpha"], (12 * apart[0]["alpha"] + 3 * apart[1]["alpha"]) / 15, atol=1e-6)
@@ -160,7 +161,7 @@ def test_a_frozen_model_has_output_gradients_and_stays_frozen():
     record = al.capture(model.requires_grad_(False), tokens())
     assert_same_record(record, expected, ["output_grad_rms"])
     assert record["param_grad_norm"].isnull().all()
-    assert not any(it.requires_grad for it in model.parameters())
+    assert not any(weight.requires_grad for weight in model.parameters())
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -200,7 +201,7 @@ def test_capture_leaves_no_trace(make, fails):
     last.grad = None
     list(model.modules())[3].eval()
     twin, grad, hooks = copy.deepcopy(model), first.grad.clone(), hooks_on(model)
-    modes, states = [it.training for it in model.modules()], (torch.get_rng_state(), random.getstate())
+    modes, states = [module.training for module in model.modules()], (torch.get_rng_state(), random.getstate())
 
     if fails:
         with pytest.raises(ZeroDivisionError):
@@ -210,7 +211,7 @@ def test_capture_leaves_no_trace(make, fails):
 
     assert_same_weights(model, twin)
     assert torch.equal(first.grad, grad) and last.grad is None
-    assert [it.training for it in model.modules()] == modes
+    assert [module.training for module in model.modules()] == modes
     assert torch.equal(torch.get_rng_state(), states[0]) and random.getstate() == states[1]
     assert hooks_on(model) == hooks
 

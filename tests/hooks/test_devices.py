@@ -52,7 +52,7 @@ def test_a_record_is_one_transfer_and_no_hook_reads_a_value(tmp_path, monkeypatc
             next_token_loss(model, tokens()).backward()
         with FakeTensorMode(allow_non_fake_inputs=True) as fake:
             model.zero_grad()
-            model._apply(lambda it: fake.from_tensor(it.detach()).to("meta"))
+            model._apply(lambda weight: fake.from_tensor(weight.detach()).to("meta"))
             if probe:
                 batch = rec._model.probe_batch
                 rec._model.probe_batch = replace(batch, call=batch.call.map(lambda tensor: tensor.to("meta")))
@@ -75,8 +75,8 @@ def test_tensors_of_all_types_survive_being_packed_into_one_transfer():
     values = {"flag": torch.tensor([True, False, True]), "single": torch.randn(3, 5).T, "long": torch.tensor(2**62)}
     packed, layout = transfer.pack(values)
     assert packed.shape == (3 + 15 * 4 + 8,)
-    assert {name: it.tolist() for name, it in transfer.unpack(packed, layout).items()} == {
-        name: it.tolist() for name, it in values.items()
+    assert {name: tensor.tolist() for name, tensor in transfer.unpack(packed, layout).items()} == {
+        name: tensor.tolist() for name, tensor in values.items()
     }
 
 

@@ -44,7 +44,7 @@ def test_two_ranks_give_the_record_of_one_process(folder, tmp_path, name, how, c
     ]
     assert_same_record(together["depth"].to_dataset(), alone["depth"].to_dataset(), names)
     assert_same_record(together["tokens"].to_dataset(), alone["tokens"].to_dataset(), ["token_id", "token_sequence"])
-    assert all(results(folder, rank)[f"{name}-{how}-{it}"] for rank in (0, 1) for it in (case, "no-grads"))
+    assert all(results(folder, rank)[f"{name}-{how}-{variant}"] for rank in (0, 1) for variant in (case, "no-grads"))
 
 
 def test_every_rank_hears_of_a_refusal(folder):
@@ -55,7 +55,7 @@ def test_a_failing_writer_or_rank_stops_nobody(folder):
     assert all(results(folder, rank)[case] for rank in (0, 1) for case in ("writer fails", "rank fails"))
     assert al.open_run(folder / "writer-fails.zarr")["depth"]["step"].values.tolist() == [0]
     assert al.open_run(folder / "rank-fails.zarr").attrs["missing_steps"] == [1]
-    assert any("No space left" in it for it in results(folder, 0)["warnings"])
+    assert any("No space left" in message for message in results(folder, 0)["warnings"])
 
 
 def test_train_under_torchrun_resumes_to_the_same_weights(tmp_path):
@@ -70,5 +70,5 @@ def test_train_under_torchrun_resumes_to_the_same_weights(tmp_path):
     assert_same_record(al.open_run(tmp_path / "two.zarr")["depth"].to_dataset(), depth, rtol=0, atol=0)
 
     assert main([*arguments, "--out", str(tmp_path / "one.zarr")]) == 0
-    losses = [al.open_run(tmp_path / it)["scalars"]["loss"] for it in ("one.zarr", "two.zarr")]
+    losses = [al.open_run(tmp_path / run)["scalars"]["loss"] for run in ("one.zarr", "two.zarr")]
     np.testing.assert_allclose(*losses, rtol=1e-4)

@@ -40,7 +40,9 @@ def output_rms(modules, run):
 
 
 def assert_sources_are(record, outputs):
-    np.testing.assert_allclose(record["output_rms"].sel(stat="mean")[1:], [it.mean() for it in outputs], rtol=1e-5)
+    np.testing.assert_allclose(
+        record["output_rms"].sel(stat="mean")[1:], [sizes.mean() for sizes in outputs], rtol=1e-5
+    )
     np.testing.assert_allclose(record["mixing"].sel(reader="final"), 1, atol=2e-3)
 
 
@@ -51,7 +53,9 @@ def test_dinov2_on_an_image(pretrained):
     scales = [module for name, module in model.named_modules() if "layer_scale" in name]
     outputs = output_rms(scales, lambda: model(**inputs))
     assert_sources_are(record, outputs)
-    np.testing.assert_allclose(record["output_rms"].sel(stat="first")[1:], [it[0, 0] for it in outputs], rtol=1e-5)
+    np.testing.assert_allclose(
+        record["output_rms"].sel(stat="first")[1:], [sizes[0, 0] for sizes in outputs], rtol=1e-5
+    )
     assert record["token_kind"].values.tolist() == ["class"] + ["patch"] * 256
     assert record.attrs["patch_grid"] == [16, 16]
 

@@ -106,7 +106,7 @@ def test_scalars_of_any_name_at_any_pace(path):
             rec.close()
     scalars = al.open_run(path)["scalars"].to_dataset()
     np.testing.assert_equal(
-        {name: it.values.tolist() for name, it in scalars.variables.items()},
+        {name: variable.values.tolist() for name, variable in scalars.variables.items()},
         {"step": [0, 3], "loss": [1, 2], "train.lr": [0.5, np.nan], "late": [7, np.nan]},
     )
     json.loads((path / "zarr.json").read_text(), parse_constant=pytest.fail)
@@ -304,7 +304,7 @@ def test_a_slow_background_write_does_not_hold_up_the_loop_and_is_drained(path, 
 def test_memory_is_flat_over_200_records(path):
     def live_tensors():
         gc.collect()
-        return sum(type(it) is torch.Tensor for it in gc.get_objects())
+        return sum(type(alive) is torch.Tensor for alive in gc.get_objects())
 
     model = ours(n_layers=1)
     with al.Recorder(model, path, every=1) as rec:

@@ -34,7 +34,7 @@ def in_halves_under_autocast(model):
 
 @pytest.mark.parametrize("body", [with_own_loss, with_both_outputs, in_halves_under_autocast])
 def test_a_replay_gives_the_live_record_with_the_same_dropout(record, body):
-    replayed, live = (record(lambda: gpt2(dropout=0.2).train(), body, replay=it)[0] for it in (True, False))
+    replayed, live = (record(lambda: gpt2(dropout=0.2).train(), body, replay=replay)[0] for replay in (True, False))
     assert replayed["output_grad_rms"].notnull().all()
     assert_same_record(replayed, live)
 

@@ -42,7 +42,7 @@ def test_micro_batches_give_the_record_of_the_whole_batch(record, make, probe):
         for part in BATCH.split([1, 3]):
             (next_token_loss(model, part) * len(part) / 4).backward()
 
-    (split, twin), (whole, _) = (record(make, it, probe=probe, tokens=9) for it in (accumulate, plain))
+    (split, twin), (whole, _) = (record(make, body, probe=probe, tokens=9) for body in (accumulate, plain))
     assert_same_record(split, whole)
     np.testing.assert_allclose(split["train_grad_norm"], sublayer_grad_norms(twin), rtol=1e-5)
 
@@ -121,7 +121,7 @@ def test_the_loss_scale_is_divided_out_and_an_overflow_is_marked(record, make, p
     (small, _), (large, twin), (overflowed, _) = scaled(1.0), scaled(65536.0), scaled(2.0**30)
     np.testing.assert_allclose(large["train_grad_norm"], sublayer_grad_norms(twin), rtol=1e-5)
     assert_same_record(small, large, ["param_grad_norm", "output_grad_rms", "query_grad_norm"], rtol=0.01, atol=1e-5)
-    assert [bool(it["overflow"]) for it in (small, large, overflowed)] == [False, False, True]
+    assert [bool(result["overflow"]) for result in (small, large, overflowed)] == [False, False, True]
 
 
 def test_a_loss_scale_whose_square_overflows_is_no_overflow(record):
@@ -147,7 +147,7 @@ def test_clipping_and_zeroing_inside_the_step_do_not_hide_the_gradient(record, p
         torch.optim.SGD(model.parameters(), lr=1).step()
         model.zero_grad()
 
-    assert_same_record(*(record(ours, it, probe=probe)[0] for it in (whole_loop, plain)))
+    assert_same_record(*(record(ours, body, probe=probe)[0] for body in (whole_loop, plain)))
 
 
 @live_and_probe

@@ -49,7 +49,9 @@ def train(name, how, path, **options):
                         (next_token_loss(model, part) / 2).backward()
             optimizer.step()
             optimizer.zero_grad()
-    return torch.cat([(it.full_tensor() if how == "fsdp" else it).detach().flatten() for it in model.parameters()])
+    return torch.cat(
+        [(weight.full_tensor() if how == "fsdp" else weight).detach().flatten() for weight in model.parameters()]
+    )
 
 
 def main(folder):
@@ -87,7 +89,7 @@ def main(folder):
         results["writer fails"] = torch.equal(train("ours", "ddp", folder / "writer-fails.zarr"), expected)
         root.commit, StepWatcher.report = commit, failing(read, [1] if dist.get_rank() else [])
         results["rank fails"] = torch.equal(train("ours", "ddp", folder / "rank-fails.zarr"), expected)
-    results["warnings"] = [str(it.message) for it in caught if it.category is al.LensWarning]
+    results["warnings"] = [str(warning.message) for warning in caught if warning.category is al.LensWarning]
     (folder / f"rank{dist.get_rank()}.json").write_text(json.dumps(results))
     dist.destroy_process_group()
 
