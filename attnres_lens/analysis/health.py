@@ -62,8 +62,7 @@ def _non_finite(run: Run, history: RunHistory | None, step: int | None) -> Itera
     if history is not None:
         recorded = _non_finite_output(history) or _non_finite_input(history) or _infinite_gradient(history)
     watched = first_non_finite(run, step)
-    # A watched step is the very first, unless a record is earlier, or is of that step and can say more.
-    if watched is not None and (recorded is None or watched.step < recorded.step + bool(watched.where)):
+    if watched is not None and not _says_more(recorded, watched):
         yield from (finding for finding in _logged_non_finite(run, step) if finding.step < watched.step)
         yield watched
         return
@@ -74,6 +73,13 @@ def _non_finite(run: Run, history: RunHistory | None, step: int | None) -> Itera
             yield finding
     if recorded is not None:
         yield recorded
+
+
+def _says_more(recorded: Finding | None, watched: Finding) -> bool:
+    """Return whether a record's finding is earlier than that of the watched steps, or as early and better placed."""
+    if recorded is None:
+        return False
+    return recorded.step < watched.step or (recorded.step == watched.step and not watched.where)
 
 
 def _non_finite_output(history: RunHistory) -> Finding | None:

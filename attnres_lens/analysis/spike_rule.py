@@ -25,6 +25,8 @@ QUARTILE_OF_DISTANCES = 1.627
 DOUBT = 8
 #: A series has recovered when it is within this many deviations of its level before the spike.
 RECOVERED = 2
+#: That is looked for among this many values at a time, so that a spike does not cost a pass over a long series.
+SEARCHED_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ def find_spikes(steps: np.ndarray, values: np.ndarray, rule: SpikeRule, jumps: S
     if len(values) <= rule.least_history:
         return []
     series = _Series(steps, values, rule)
-    high = series.high_places(np.add.outer(jumps, np.arange(1, JUMP_STEPS + 1)).ravel())
+    high = series.high_places(np.add.outer(np.array(jumps, int), np.arange(1, JUMP_STEPS + 1)).ravel())
     spikes, first = [], 0
     while first < len(high):
         start = series.start_of_rise(high[first])
@@ -154,29 +156,48 @@ class _Series:
             self._noise[NOISE_WINDOW:] = repeated[: len(heights) - NOISE_WINDOW]
 
     def high_places(self, steps_after_jumps: np.ndarray) -> list[int]:
-        """Return the places of all values that are far above their level, alone or together with the next."""
-        heights, least_rise = self._heights, self._rule.least_rise(self._noise)
-        places = np.searchsorted(self._steps, steps_after_jumps).clip(max=len(heights) - 1)
-        places = places[self._steps[places] == steps_after_jumps]
-        least_alone = least_rise.copy()
-        least_alone[places] = LOSS_AFTER_JUMP.least_rise(self._noise[places])
+        """Return the places of all values that are far above their level, alone or together with the next.
+
+        Three tests follow each other. Each is stricter and slower than the one before, and gets only what that passed.
+        """
+        places = np.searchsorted(self._steps, steps_after_jumps).clip(max=len(self._steps) - 1)
+        after_jumps = places[self._steps[places] == steps_after_jumps]
+        places = np.union1d(self._far_above_floor(), after_jumps)
+        places = places[places >= self._rule.least_history]
+        levels = self._levels(places)
+        is_high = self._is_high(places, levels, after_jumps)
+        places, levels = places[is_high], levels[is_high]
+        expected = levels + [self._steady_rise(place) for place in places.tolist()]
+        return places[self._is_high(places, expected, after_jumps)].tolist()
+
+    def _far_above_floor(self) -> np.ndarray:
+        """Return the places that may be high, going by the least value of their window, which no level is below."""
+        heights = self._heights
+        floor = np.concatenate([np.full(LEVEL_WINDOW + 1, np.inf, heights.dtype), heights[:-1]])
+        for width in (1, 2, 4, 8):  # each pass doubles the window, to 16 values
+            floor = np.minimum(floor[width:], floor[:-width])
+        # Of the two values of a high pair, one is at least as high as their mean.
+        rise = heights - floor
+        rise[:-1] = np.maximum(heights[:-1], heights[1:]) - floor[:-1]
+        return np.flatnonzero(rise > self._rule.least_rise(self._noise / math.sqrt(2)))
+
+    def _is_high(self, places: np.ndarray, levels: np.ndarray, after_jumps: np.ndarray) -> np.ndarray:
+        """Return which of the values at these places are far enough above these levels."""
+        heights, noise = self._heights, self._noise[places]
+        least_rise = self._rule.least_rise(noise)
+        least_alone = np.where(np.isin(places, after_jumps), LOSS_AFTER_JUMP.least_rise(noise), least_rise)
+        has_next = places + 1 < len(heights)
+        rise, next_rise = heights[places] - levels, heights[places + has_next] - levels
         # The mean of two values has less noise than one. Each must be halfway up, so that one cannot carry the other.
-        least_mean = self._rule.least_rise(self._noise / math.sqrt(2))
-        following = np.append(heights[1:], np.float32(-np.inf))
-        lower, mean = np.minimum(heights, following), (heights + following) / 2
+        has_high_mean = (rise + next_rise) / 2 > self._rule.least_rise(noise / math.sqrt(2))
+        are_both_up = np.minimum(rise, next_rise) > least_rise / 2
+        return (rise > least_alone) | (has_next & has_high_mean & are_both_up)
 
-        def is_high(at: np.ndarray | slice, level: np.ndarray) -> np.ndarray:
-            is_pair = (mean[at] - level > least_mean[at]) & (lower[at] - level > least_rise[at] / 2)
-            return (heights[at] - level > least_alone[at]) | is_pair
-
-        # No level is below the least value of its window, and that is much quicker to find than the median.
-        floor = np.insert(heights[:-1], 0, np.inf)
-        for shift in 2 ** np.arange(math.ceil(math.log2(LEVEL_WINDOW))):
-            floor[shift:] = np.minimum(floor[shift:], floor[:-shift])
-        suspects = np.flatnonzero(is_high(slice(None), floor))
-        suspects = suspects[is_high(suspects, np.array([self._level(place) for place in suspects.tolist()]))]
-        expected = np.array([self._level(place) + self._steady_rise(place) for place in suspects.tolist()])
-        return suspects[is_high(suspects, expected)].tolist()
+    def _levels(self, places: np.ndarray) -> np.ndarray:
+        """Return the level at each of these places, which are in order."""
+        n_early = np.searchsorted(places, LEVEL_WINDOW)
+        windows = self._heights[places[n_early:, None] + np.arange(-LEVEL_WINDOW, 0)]
+        return np.concatenate([[self._level(place) for place in places[:n_early]], np.median(windows, axis=1)])
 
     def start_of_rise(self, place: int) -> int:
         """Return where the rise to a high value began: at the first value that was half as far up as a spike."""
@@ -190,9 +211,10 @@ class _Series:
         """Return where the series is back at the level that it had at `start`, or its length if it never is."""
         heights, calm = self._heights, self._rule.calm
         limit = self._level(start) + max(RECOVERED * self._noise[start], math.log(self._rule.least_ratio) / 2)
-        for place in high + 1 + np.flatnonzero(heights[high + 1 :] <= limit):
-            if np.median(heights[place : place + calm]) <= limit:
-                return int(place)
+        for first in range(high + 1, len(heights), SEARCHED_AT_ONCE):
+            for place in first + np.flatnonzero(heights[first : first + SEARCHED_AT_ONCE] <= limit):
+                if np.median(heights[place : place + calm]) <= limit:
+                    return int(place)
         return len(heights)
 
     def describe(self, start: int, last: int, recovery: int) -> Spike:

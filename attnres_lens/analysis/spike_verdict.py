@@ -7,7 +7,9 @@ import xarray as xr
 
 from attnres_lens.analysis.run_history import Finding, at_step_text
 from attnres_lens.analysis.selection import Run, group
-from attnres_lens.analysis.spike_rule import LEVEL_WINDOW, NOISE_WINDOW, UPDATE, Spike
+from attnres_lens.analysis.skipped import skipped_sources
+from attnres_lens.analysis.spike_jumps import CLEAR_LEAD, Jump, find_jumps
+from attnres_lens.analysis.spike_rule import GRADIENT, NOISE_WINDOW, UPDATE, Spike
 from attnres_lens.analysis.step_history import between, watched_steps
 from attnres_lens.schema import EMBED, listed
 from attnres_lens.spike_schema import BATCH, HEAD, OTHER, SPIKES
@@ -16,12 +18,6 @@ from attnres_lens.spike_schema import BATCH, HEAD, OTHER, SPIKES
 LOOK_BACK = 8
 #: No more steps than this are searched, however seldom the loss was logged.
 MAX_SEARCHED = 512
-#: Of several parts that jump at once, one is named only if it jumped this many times as far as the next.
-CLEAR_LEAD = 4
-#: A smaller update counts as this large, so that weights which stood still have a level.
-LEAST_UPDATE = 1e-7
-
-NOT_TOLD = "The evidence does not tell where it began"
 
 
 @dataclass(frozen=True)
@@ -32,13 +28,8 @@ class Verdict:
     text: str
 
 
-@dataclass(frozen=True)
-class Jump:
-    """The first update before a spike in which any weights moved much further than usual."""
-
-    step: int
-    ratios: dict[str, float]
-    """For each part that jumped, its update over its level. The largest comes first."""
+def _not_told(reason: str) -> Verdict:
+    return Verdict("", f"The evidence does not tell where it began: {reason}.")
 
 
 def part_text(part: str) -> str:
@@ -53,56 +44,78 @@ def place_spike(run: Run, spike: Spike, last_step: int | None) -> Verdict:
     if rows is None:
         return Verdict("", _between_records(run, spike, last_step))
     updates = rows["update_ratio"].load()
-    jump = _first_jump(updates, first_searched)
-    if jump is not None:
-        return _blame_weights(run, spike, jump)
-    is_known = updates.notnull()
-    is_complete = (is_known | ~is_known.any("step")).all("part") & is_known.any("part")  # a tied head has no update
-    known_steps = updates["step"].values[is_complete.values]
-    if len(known_steps) <= UPDATE.least_history or not np.isin([spike.step_before, spike.step - 1], known_steps).all():
-        return Verdict("", f"{NOT_TOLD}: too few of the updates before it are known.")
-    if spike.is_lone:
-        reason = "It came from the batch: no weights jumped before it, and the next steps are well."
-        return Verdict(BATCH, reason + _worst_sequence(run, spike.step))
-    if spike.is_lone is None:
-        return Verdict(
-            "", f"{NOT_TOLD}: no weights jumped before it, and the loss of the steps around it is not known."
+    jumps = find_jumps(updates, first_searched)
+    suspects = [jump for jump in jumps if not (jump.is_slight and _loss_was_well_after(jump, spike))]
+    if suspects:
+        return _doubt_about_weights(rows, spike, suspects) or _blame_weights(run, suspects[0])
+    return _doubt_about_batch(updates, spike) or _blame_batch(run, spike)
+
+
+def _loss_was_well_after(jump: Jump, spike: Spike) -> bool:
+    return jump.last_step < spike.step_before
+
+
+def _doubt_about_weights(rows: xr.Dataset, spike: Spike, jumps: list[Jump]) -> Verdict | None:
+    """Return why the first of the jumps before a spike may not be its cause, or None if there is no such reason."""
+    first = jumps[0]
+    name, when = part_text(first.part), at_step_text(first.step)
+    if first.rivals:
+        names = listed([first.part, *first.rivals])
+        return _not_told(f"the weights of {names} jumped together{when}. Those of {name} {_how_far(first)}")
+    largest = max(jumps, key=lambda jump: jump.ratio)
+    if largest.part != first.part and largest.ratio >= CLEAR_LEAD * first.ratio:
+        later = f"those of {part_text(largest.part)} {_how_far(largest)}{at_step_text(largest.step)}"
+        return _not_told(f"the weights of {name} {_how_far(first)}{when}, and {later}")
+    if spike.is_lone and (first.is_slight or _loss_was_well_after(first, spike)):
+        return _not_told(f"it lasted one batch, but the weights of {name} {_how_far(first)}{when}")
+    if first.step > spike.step_before and _gradient_spiked(rows, first.step):
+        return _not_told(
+            f"the weights of {name} {_how_far(first)}{when}, but the gradient spiked there too, and that batch's "
+            "loss was not logged"
         )
-    return Verdict("", f"{NOT_TOLD}: no weights jumped before it, and yet it lasted for more than one batch.")
-
-
-def _first_jump(updates: xr.DataArray, first_step: int) -> Jump | None:
-    steps, parts = updates["step"].values, updates["part"].values.tolist()
-    sizes = np.maximum(updates.values, LEAST_UPDATE)
-    for row in np.flatnonzero(steps >= first_step):
-        ratios = {}
-        # Only a size above all recent ones can be a jump: an embedding's sample may move in one step out of ten.
-        recent = np.fmax.reduce(sizes[max(0, row - LEVEL_WINDOW) : row], initial=0)
-        for column in np.flatnonzero(sizes[row] > recent):
-            earlier = sizes[:row, column][np.isfinite(sizes[:row, column])].tolist()
-            if UPDATE.is_spike(earlier, min(float(sizes[row, column]), 1 / LEAST_UPDATE)):
-                ratios[parts[column]] = float(sizes[row, column] / np.median(earlier[-LEVEL_WINDOW:]))
-        if ratios:
-            return Jump(int(steps[row]), dict(sorted(ratios.items(), key=lambda pair: -pair[1])))
     return None
 
 
-def _blame_weights(run: Run, spike: Spike, jump: Jump) -> Verdict:
-    first, *others = jump.ratios
-    ratio, when = jump.ratios[first], at_step_text(jump.step)
-    # A sublayer's norm and query count as `other`, so that part jumps a little whenever a whole sublayer does.
-    rivals = [part for part in others if part != OTHER and jump.ratios[part] * CLEAR_LEAD > ratio]
-    if rivals:
-        names = listed([first, *rivals])
-        return Verdict(
-            "", f"{NOT_TOLD}: the weights of {names} jumped together{when}, up to {ratio:,.0f}× as far as usual."
-        )
-    if spike.is_lone and jump.step < spike.step - 1:
-        return Verdict("", f"{NOT_TOLD}: it lasted one batch, but the weights of {part_text(first)} had jumped{when}.")
-    name = part_text(first)
-    shared = ", which the head may share," if first == EMBED and _is_tied(run) else ""
-    text = f"It began in {name}{shared or ','} where the weights moved {ratio:,.0f}× as far as usual{when}."
-    return Verdict(first, text)
+def _gradient_spiked(rows: xr.Dataset, step: int) -> bool:
+    *earlier, norm = between(rows, None, step)["model_grad_norm"].values.tolist()
+    return bool(np.isfinite(norm)) and GRADIENT.is_spike(list(filter(np.isfinite, earlier)), norm)
+
+
+def _how_far(jump: Jump) -> str:
+    if np.isinf(jump.ratio):
+        return "ceased to be finite"
+    if jump.stood_still:
+        return f"left a standstill and moved {jump.ratio:,.0f}× as far as is usual for the other parts"
+    return f"moved {jump.ratio:,.0f}× as far as usual"
+
+
+def _blame_weights(run: Run, jump: Jump) -> Verdict:
+    name = part_text(jump.part)
+    if jump.part == EMBED and _is_tied(run):
+        name += " or in the head, which shares its weights"
+    return Verdict(jump.part, f"It began in {name}, where the weights {_how_far(jump)}{at_step_text(jump.step)}.")
+
+
+def _doubt_about_batch(updates: xr.DataArray, spike: Spike) -> Verdict | None:
+    """Return why a spike with no jump before it may not come from its batch, or None if there is no such reason."""
+    is_known = updates.notnull().values
+    is_ever_known = is_known.any(axis=0)  # a tied head has no update of its own
+    is_complete = is_known[:, is_ever_known].all(axis=1)
+    if (updates.values[is_complete] > 0).any(axis=1).sum() <= UPDATE.least_history:
+        return _not_told("too few of the updates before it are known")
+    for step in range(max(spike.step_before, spike.step - MAX_SEARCHED), spike.step):
+        if step not in updates["step"].values[is_complete]:
+            return _not_told(f"the update at step {step:,} is not known, as when a training is resumed after that step")
+    if spike.is_lone is None:
+        return _not_told("no weights jumped just before it, and the loss of the steps around it is not known")
+    if not spike.is_lone:
+        return _not_told("no weights jumped just before it, and yet it lasted for more than one batch")
+    return None
+
+
+def _blame_batch(run: Run, spike: Spike) -> Verdict:
+    reason = "It came from the batch: no weights jumped just before it, and the next steps are well."
+    return Verdict(BATCH, reason + _worst_sequence(run, spike.step))
 
 
 def _is_tied(run: Run) -> bool:
@@ -165,26 +178,44 @@ def first_non_finite(run: Run, last_step: int | None) -> Finding | None:
 
 
 def _place_non_finite(run: Run, rows: xr.Dataset, step: int) -> Verdict:
-    """`rows` has the step, and the one before it if there is one."""
-    parts, record = rows["part"].values, _record_of(run, step)
-    broken = parts[np.isinf(rows["update_ratio"].values[0])] if rows.sizes["step"] == 2 else []
+    """Return where the first value that is not finite began. `rows` has its step, and any one before."""
+    broken = rows["part"].values[np.isinf(rows["update_ratio"].values[0])] if rows.sizes["step"] == 2 else []
     if len(broken) == 1:
         return Verdict(broken[0], f"It began in the weights of {part_text(broken[0])}, with the update before.")
+    if len(broken) > 1:
+        return _not_told(f"the update before it broke the weights of {listed(broken)} at once. Look at the optimizer")
+    row, record = rows.isel(step=-1), _record_of(run, step)
     if record is not None:
-        sources = record["source"].values[~np.isfinite(record["output_rms"].sel(stat="max").values)]
-        if sources.size:
-            return Verdict(sources[0], f"In a replay of that batch, it began in the output of {sources[0]}.")
-        if np.isinf(record["loss"]):
-            return Verdict(HEAD, "In a replay of that batch every source is finite, so it began at the head.")
-    elif not np.isfinite(rows["loss"].values[-1]):
-        return Verdict("", f"{NOT_TOLD}: there is no record of that batch.")
-    has_bad_gradient = np.isinf(rows["grad_norm"].values[-1]) & (parts != OTHER)
-    if np.isinf(rows["loss"].values[-1]) or has_bad_gradient.sum() == _n_with_gradient(rows):
-        return Verdict("", f"{NOT_TOLD}: the model's outputs are finite. Look at how the loss is computed from them.")
-    deepest = parts[has_bad_gradient][-1] if has_bad_gradient.any() else OTHER
-    return Verdict(deepest, f"The outputs are finite, and the backward pass met it first in {part_text(deepest)}.")
+        in_replay = _place_in_replay(record)
+        if in_replay is not None:
+            return in_replay
+    if np.isfinite(row["loss"]) or (record is not None and np.isnan(row["loss"])):
+        return _place_in_backward_pass(row)
+    if record is None:
+        return _not_told("there is no record of that batch")
+    return _not_told(
+        "in a replay of that batch, in eval mode, no output is at fault. Look at how the loss is computed: a mean "
+        "over a batch without targets is NaN"
+    )
 
 
-def _n_with_gradient(rows: xr.Dataset) -> int:
-    """Return how many of the sources and the head have a gradient in the last row."""
-    return int(rows["grad_norm"].isel(step=-1).drop_sel(part=OTHER).count())
+def _place_in_replay(record: xr.Dataset) -> Verdict | None:
+    """Return the first output of a replayed batch that is not finite, or None if none is known."""
+    sizes = record["output_rms"].sel(stat="max").values
+    is_bad = ~np.isfinite(sizes) & ~skipped_sources(sizes, record["status"].values, record)
+    if is_bad.any():
+        source = record["source"].values[is_bad][0]
+        return Verdict(source, f"In a replay of that batch, it began in the output of {source}.")
+    if np.isinf(record["worst_token_loss"].values[0]):
+        return Verdict(HEAD, "In a replay of that batch every source is finite, so it began at the head.")
+    return None
+
+
+def _place_in_backward_pass(row: xr.Dataset) -> Verdict:
+    """Return the deepest part whose gradient is not finite, since the backward pass meets that one first."""
+    norms = row["grad_norm"].drop_sel(part=OTHER).dropna("part")
+    spoilt = norms["part"].values[np.isinf(norms.values)]
+    if len(spoilt) == len(norms):
+        return _not_told("the gradient of every part is affected. Look at the loss's derivative, and at the last layer")
+    deepest = spoilt[-1] if len(spoilt) else OTHER
+    return Verdict(deepest, f"The forward pass was sound, and the backward pass met it first in {part_text(deepest)}.")

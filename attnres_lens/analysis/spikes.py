@@ -8,7 +8,7 @@ import numpy as np
 
 from attnres_lens.analysis.run_history import Finding, RunHistory, at_step_text
 from attnres_lens.analysis.selection import Run, logged
-from attnres_lens.analysis.spike_rule import GRADIENT, JUMP, LOSS, Spike, find_spikes
+from attnres_lens.analysis.spike_rule import GRADIENT, JUMP, LOSS, NOISE_WINDOW, UPDATE, Spike, find_spikes
 from attnres_lens.analysis.spike_verdict import LOOK_BACK, part_text, place_spike
 from attnres_lens.analysis.step_history import LossCurve, loss_curve, watched_steps
 from attnres_lens.spike_schema import HEAD
@@ -42,8 +42,22 @@ def spike_findings(run: Run, history: RunHistory | None, places: np.ndarray, ste
 def loss_spikes(run: Run, curve: LossCurve) -> list[Spike]:
     """Return the spikes of a stretch of the run's loss."""
     rows = watched_steps(run, curve.steps[0], curve.steps[-1])
-    jumps = [] if rows is None else rows["step"].values[rows["update_jump"].values > JUMP].tolist()
-    return find_spikes(curve.steps, curve.values, LOSS, jumps)
+    jumps = [] if rows is None else _rare_jumps(rows["step"].values, rows["update_jump"].values)
+    return [spike for piece in curve.pieces() for spike in find_spikes(piece.steps, piece.values, LOSS, jumps)]
+
+
+def _rare_jumps(steps: np.ndarray, sizes: np.ndarray) -> list[int]:
+    """Return the steps whose `update_jump` is large, and far larger than any of the recent ones.
+
+    Under plain SGD a healthy training has a jump every few dozen steps. If each lowered the bar for a spike of the
+    loss, noise would soon pass it.
+    """
+    rare = []
+    for row in np.flatnonzero(sizes > JUMP).tolist():
+        largest_recent = np.fmax.reduce(sizes[max(0, row - NOISE_WINDOW) : row], initial=0)
+        if sizes[row] > UPDATE.least_ratio * largest_recent:
+            rare.append(int(steps[row]))
+    return rare
 
 
 def _largest(candidates: Sequence[Candidate]) -> list[Finding]:
@@ -60,7 +74,8 @@ def _loss_finding(run: Run, curve: LossCurve, spike: Spike, last_step: int | Non
     if spike.peak_step != spike.step:
         rise = f"The {curve.name} rose from {spike.level:.3g}{at_step_text(spike.step)} to {spike.peak:.3g}"
         rise += at_step_text(spike.peak_step)
-    ending = f"had not recovered by step {curve.steps[-1]:,}"
+    judged_until = next(piece.steps[-1] for piece in curve.pieces() if spike.step <= piece.steps[-1])
+    ending = f"had not recovered by step {judged_until:,}"
     if spike.recovered_step is not None:
         ending = f"recovered{at_step_text(spike.recovered_step)}"
     verdict = place_spike(run, spike, last_step)

@@ -8,11 +8,17 @@ import xarray as xr
 
 from attnres_lens.analysis.losses import is_held_out, loss_names
 from attnres_lens.analysis.selection import Run, group, logged
+from attnres_lens.analysis.spike_rule import LOSS
 from attnres_lens.errors import InputError
 from attnres_lens.spike_schema import PEAKS, SPIKES, STEPS, STRETCH
 
 #: The loss that the recorder saw at every step is preferred if it has this share of the logged loss's values.
 NEARLY_ALL = 0.9
+#: Where this many steps in a row were not watched, the logged loss fills the gap.
+LONG_GAP = 32
+
+#: The first and the last of some steps that were not watched. None leaves an end open.
+Gap = tuple[float | None, float | None]
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,16 @@ class LossCurve:
     name: str
     steps: np.ndarray
     values: np.ndarray
+    seams: tuple[int, ...] = ()
+    """The places at which a loss of another kind begins, as where the mean of 10 steps gives way to that of each.
+
+    Its level and its noise may be different, so spikes are looked for on each side apart.
+    """
+
+    def pieces(self) -> list["LossCurve"]:
+        """Return the stretches between the seams."""
+        steps, values = np.split(self.steps, self.seams), np.split(self.values, self.seams)
+        return [LossCurve(self.name, *piece) for piece in zip(steps, values, strict=True)]
 
 
 def spike_records(run: Run) -> xr.Dataset:
@@ -59,34 +75,83 @@ def watched_steps(run: Run, first: float | None = None, last: float | None = Non
 
 
 def loss_curve(run: Run, first: float | None = None, last: float | None = None) -> LossCurve | None:
-    """Return the densest training loss that the run has between two steps, or else a held-out one or its records'."""
-    scalars, names, rows = logged(run), loss_names(run), watched_steps(run, first, last)
-    names = [name for name in names if not is_held_out(name)] or names
-    watched = None if rows is None else _curve("loss", rows["loss"], None, None)
-    if watched is not None and all(
-        len(watched.steps) >= NEARLY_ALL * _count(scalars[name], first, last) for name in names
-    ):
-        return watched if len(watched.steps) else None
-    curves = [_curve(name, scalars[name], first, last) for name in names]
+    """Return the run's training loss between two steps, or else a held-out one or that of its records.
+
+    Where the steps were watched, it is the loss that the recorder saw, unless the logged one has more values there.
+    """
+    logged_losses, rows = _logged_losses(run), watched_steps(run, first, last)
+    if rows is not None:
+        watched = _curve("loss", rows["loss"], None, None)
+        if len(watched.steps) and _is_dense_enough(watched, logged_losses):
+            return _with_gaps_filled(watched, logged_losses, _gaps(rows["step"].values, first, last))
     depth = group(run, "depth")
-    if not curves and depth is not None and "step" in depth.dims:
-        curves = [_curve("loss of the records", depth["loss"], first, last)]
+    if not logged_losses and depth is not None and "step" in depth.dims:
+        logged_losses = {"loss of the records": depth["loss"]}
+    return _densest(logged_losses, first, last)
+
+
+def _logged_losses(run: Run) -> dict[str, xr.DataArray]:
+    """Return the logged training losses by name, still lazy, or the held-out ones if there is none."""
+    scalars, names = logged(run), loss_names(run)
+    of_training = [name for name in names if not is_held_out(name)]
+    return {name: scalars[name] for name in of_training or names}
+
+
+def _densest(losses: dict[str, xr.DataArray], first: float | None, last: float | None) -> LossCurve | None:
+    curves = [_curve(name, values, first, last) for name, values in losses.items()]
     densest = max(curves, key=lambda curve: len(curve.steps), default=None)
-    if watched is not None and densest is not None and len(watched.steps) >= NEARLY_ALL * len(densest.steps):
-        densest = watched
     return densest if densest is not None and len(densest.steps) else None
 
 
-def _count(values: xr.DataArray, first: float | None, last: float | None) -> int:
-    """Return the most values that a scalar can have between two steps, without reading it."""
-    return between(values.to_dataset(name="loss"), first, last).sizes["step"]
+def _is_dense_enough(watched: LossCurve, logged_losses: dict[str, xr.DataArray]) -> bool:
+    """Return whether the watched loss has nearly as many values as any logged one, over the steps that it spans."""
+    first, last = watched.steps[0], watched.steps[-1]
+    if len(watched.steps) >= NEARLY_ALL * (last - first + 1):
+        return True  # without reading the logged ones
+    densest = _densest(logged_losses, first, last)
+    return densest is None or len(watched.steps) >= NEARLY_ALL * len(densest.steps)
+
+
+def _gaps(steps: np.ndarray, first: float | None, last: float | None) -> list[Gap]:
+    """Return the stretches from `first` to `last` that lie before, between and after the watched steps."""
+    inner = []
+    if steps[-1] - steps[0] - len(steps) >= LONG_GAP:
+        inner = [(steps[row] + 1, steps[row + 1] - 1) for row in np.flatnonzero(np.diff(steps) > LONG_GAP)]
+    return [(first, steps[0] - 1), *inner, (steps[-1] + 1, last)]
+
+
+def _with_gaps_filled(watched: LossCurve, logged_losses: dict[str, xr.DataArray], gaps: list[Gap]) -> LossCurve:
+    """Add the logged loss where the steps were not watched, as before a training was resumed with `spikes=True`."""
+    of_training = {name: values for name, values in logged_losses.items() if not is_held_out(name)}
+    curves = [_densest(of_training, *gap) for gap in gaps]
+    # A few values cannot be judged, and may be a trainer's closing summary.
+    fillings = [curve for curve in curves if curve is not None and len(curve.steps) >= LOSS.least_history]
+    if not fillings:
+        return watched
+    steps = np.concatenate([curve.steps for curve in (watched, *fillings)])
+    values = np.concatenate([curve.values for curve in (watched, *fillings)])
+    order = np.argsort(steps, kind="stable")
+    if all(_is_same_loss(watched, of_training[name]) for name in {curve.name for curve in fillings}):
+        return LossCurve(watched.name, steps[order], values[order])
+    is_watched = order < len(watched.steps)
+    seams = np.flatnonzero(is_watched[1:] != is_watched[:-1]) + 1
+    return LossCurve(watched.name, steps[order], values[order], tuple(seams.tolist()))
+
+
+def _is_same_loss(watched: LossCurve, logged_loss: xr.DataArray) -> bool:
+    """Return whether the first watched values were also logged."""
+    steps, values = watched.steps[: LOSS.least_history], watched.values[: LOSS.least_history]
+    also_logged = _curve("", logged_loss, steps[0], steps[-1])
+    return np.array_equal(also_logged.steps, steps) and np.allclose(also_logged.values, values, rtol=1e-3)
 
 
 def _curve(name: str, values: xr.DataArray, first: float | None, last: float | None) -> LossCurve:
     rows = between(values.to_dataset(name="loss"), first, last)
-    losses = rows["loss"].values
-    known = ~np.isnan(losses)
-    return LossCurve(name, rows["step"].values[known], losses[known])
+    steps, losses = rows["step"].values, rows["loss"].values
+    is_unknown = np.isnan(losses)
+    if is_unknown.any():
+        steps, losses = steps[~is_unknown], losses[~is_unknown]
+    return LossCurve(name, steps, losses)
 
 
 def peaks(run: Run, name: str, columns: int) -> xr.DataArray:

@@ -1,5 +1,7 @@
 """The rule for spikes and the verdict on them, on series and runs with planted answers."""
 
+import re
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -90,7 +92,14 @@ def test_the_recorders_rule_sees_what_the_findings_see():
     [
         ([3, 2, 1.5], [(199, "mlp.0", 50)], "mlp.0", "It began in mlp.0"),
         ([3, 2, 1.5], [(199, "mlp.0", 50), (199, "other", 25)], "mlp.0", "It began in mlp.0"),
-        ([3, 2, 1.5], [(197, "head", 10), (199, "mlp.0", 50)], "head", "at step 197"),
+        ([3, 2, 1.5], [(197, "head", 30), (199, "mlp.0", 50)], "head", "at step 197"),
+        ([3, 2, 1.5], [(194, "head", 12), (199, "mlp.0", 200)], "", "at step 194, and those of mlp.0 moved"),
+        ([3, 2, 1.5], [(194, "embed", 5), (199, "mlp.0", 50)], "mlp.0", "at step 199"),
+        ([3, 3, 3], [(194, "embed", 5)], "", "lasted for more than one batch"),
+        ([3], [(194, "embed", 5)], "batch", "came from the batch"),
+        ([3], [(199, "embed", 5)], "", "it lasted one batch"),
+        ([3, 2, 1.5], [(step, "mlp.0", 5) for step in range(194, 200)], "mlp.0", "at step 194"),
+        ([3, 2, 1.5], [(199, "mlp.0", 4), (199, "attn.0", 2.4), (199, "head", 2.4)], "", "jumped together"),
         ([3, 2, 1.5], [(199, "other", 50)], "other", "outside the sources"),
         ([1.13], [(199, "attn.0", 50)], "attn.0", "It began in attn.0"),
         ([3], [(200, "mlp.0", 50)], "batch", "came from the batch"),
@@ -108,6 +117,57 @@ def test_no_batch_is_blamed_before_the_next_steps_are_known_or_without_the_updat
     assert found(run_with(with_spike([3])), step=201) == [("loss_spike", 200, "")]
     assert found(run_with(with_spike([3]), [(199, part, np.nan) for part in PARTS])) == [("loss_spike", 200, "")]
     assert found(run_with(with_spike([3]), [(199, "mlp.0", np.nan)])) == [("loss_spike", 200, "")]
+
+
+def test_a_part_that_stood_still_is_measured_against_the_others():
+    frozen = [(step, "attn.0", 0) for step in range(199)]
+    rounding = run_with(with_spike([3, 2]), [*frozen, (199, "attn.0", 0.1), (199, "mlp.0", 50)])
+    assert found(rounding) == [("loss_spike", 200, "mlp.0")]
+    thawed = run_with(with_spike([3, 2]), [*frozen, (199, "attn.0", 50)])
+    assert found(thawed) == [("loss_spike", 200, "attn.0")]
+    ratio = re.search(r"standstill and moved (\d+)×", findings(thawed)["text"].item())[1]
+    assert int(ratio) == pytest.approx(50, rel=0.3)
+
+
+def test_steps_without_an_update_hide_no_jump():
+    skipped = [(step, part, 0) for step in range(N) if step % 4 != 3 for part in PARTS]
+    assert found(run_with(with_spike([3]), [*skipped, (199, "mlp.0", 50)])) == [("loss_spike", 200, "mlp.0")]
+
+
+def test_weights_are_not_blamed_for_a_wild_gradient_whose_loss_was_not_logged():
+    loss = np.where(np.arange(N) % 5 == 0, with_spike([3] * 8), np.nan)
+    run = run_with(loss, [(197, "head", 50)])
+    assert found(run) == [("loss_spike", 200, "head")]
+    run["steps"]["model_grad_norm"].values[197] *= 20
+    assert found(run)[0] == ("loss_spike", 200, "") and "gradient spiked there" in findings(run)["text"].values[0]
+
+
+def watched_in_part(loss, watched, logged_loss):
+    """Return a run that has only the rows of the `watched` steps, and a logged loss where that is not NaN."""
+    rows = run_with(loss)["steps"].to_dataset().isel(step=watched)
+    scalars = xr.Dataset({"loss": ("step", logged_loss)}, {"step": np.arange(len(loss))}).dropna("step")
+    return xr.DataTree.from_dict({"steps": rows, "scalars": scalars})
+
+
+@pytest.mark.parametrize("watched", [np.r_[800:900], np.r_[800:2000], np.r_[0:100, 800:900], np.r_[800:860, 1900:2000]])
+def test_a_run_that_was_watched_in_part_keeps_the_spikes_of_all_its_steps(watched):
+    loss = falling_loss(n=2000)
+    loss[400:410] *= 3
+    loss[833] *= 3
+    in_bits = np.where(np.arange(2000) % 10 == 0, loss / np.log(2), np.nan)  # no spike may come of the change
+    run = watched_in_part(loss, watched, in_bits)
+    assert found(run) == [("loss_spike", 400, ""), ("loss_spike", 833, "batch")]
+    assert "it came from the batch" in al.plot.spike(run, 833).layout.annotations[0].text
+
+
+def test_a_loss_that_was_logged_at_every_step_has_no_blind_spot_where_the_watching_begins():
+    loss = with_spike([3])
+    assert found(watched_in_part(loss, np.r_[197:N], loss)) == [("loss_spike", 200, "")]
+
+
+def test_jumps_that_come_all_the_time_do_not_make_spikes_of_noise():
+    restless = [(step, "embed", 20) for step in range(20, 5000, 20)]
+    assert found(run_with(falling_loss(n=5000), restless)) == []
 
 
 def test_a_jump_of_the_weights_alone_is_no_finding():

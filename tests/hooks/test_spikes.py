@@ -211,6 +211,59 @@ def test_a_gradient_that_is_not_finite_is_placed_where_the_backward_pass_met_it(
     assert found(train(model, path, steps=5, before=poison), "non_finite") == [[3, "mlp.0"]]
 
 
+def test_an_update_that_breaks_all_weights_is_not_laid_on_the_first_source(path):
+    def overflow(step, optimizer):
+        for group in optimizer.param_groups:
+            group["lr"] = math.inf if step == 3 else 3e-3
+
+    run = train(small(), path, steps=6, before=overflow)
+    assert found(run, "non_finite") == [[4, ""]] and "Look at the optimizer" in al.analysis.findings(run)["text"].item()
+
+
+def test_a_head_that_overflows_is_blamed(path):
+    model = small()
+
+    def overflow(step, optimizer):
+        if step == 3:
+            model.head.register_forward_hook(lambda module, args, output: output * math.inf)
+
+    assert found(train(model, path, steps=5, before=overflow), "non_finite") == [[3, "head"]]
+
+
+def test_the_nan_of_a_batch_without_targets_is_not_laid_on_the_head(path):
+    model, ids = gpt2(n_layer=1), counting(0)
+    with pytest.warns(al.LensWarning, match="without targets"), al.Recorder(model, path, spikes=True) as rec:
+        for step, labels in enumerate([ids, torch.full_like(ids, -100), ids]):
+            with rec.step(step):
+                model(ids, labels=labels).loss.backward()
+            model.zero_grad()
+    run = al.open_run(path)
+    assert found(run, "non_finite") == [[1, ""]] and "without targets" in al.analysis.findings(run)["text"].item()
+
+
+@pytest.mark.parametrize(
+    ("logged_steps", "logs_inside", "expected"),
+    [
+        ([0, 1, 2, 3, 4], False, [math.nan, 3, 3, 3, 3]),
+        ([0, 1, 2, 4], False, [math.nan, 3, 3, math.nan, 3]),
+        ([0, 3], True, [math.nan, 1, 1, 1, 1]),
+        ([2, 3], False, [1, 1, 1, 1, 1]),
+    ],
+)
+def test_a_logged_loss_is_never_mixed_with_a_returned_one_of_another_size(path, logged_steps, logs_inside, expected):
+    model, ids = gpt2(n_layer=1), counting(0)
+    with al.Recorder(model, path, spikes=True, tokens=16) as rec:
+        for step in range(5):
+            with rec.step(step):
+                loss = model(ids, labels=ids).loss
+                loss.backward()
+                if logs_inside and step in logged_steps:
+                    rec.log(step, loss=3 * loss)
+            if not logs_inside and step in logged_steps:
+                rec.log(step, loss=3 * loss)
+    np.testing.assert_allclose(al.open_run(path)["steps"]["loss"] / loss.item(), expected, rtol=1e-5)
+
+
 def test_a_replica_of_data_parallel_runs_its_own_weights(path):
     model = small()
     wrapper = torch.nn.DataParallel(model)

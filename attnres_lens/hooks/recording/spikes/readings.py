@@ -105,9 +105,11 @@ class ParameterReader:
                     # The norm of a sum does not follow from those of its summands.
                     pieces[number] = piece.copy, piece.coverage if piece.n_summands == 1 else math.nan
             if grad is not None:
-                is_awkward = grad.is_sparse or (grad.is_cpu and grad.numel() > LONG_SUM)
-                by_kind[grad.device, grad.dtype, is_awkward][number] = grad
-        norms = [(list(grads), _norms(list(grads.values()), kind[2])) for kind, grads in by_kind.items()]
+                one_by_one = grad.is_sparse or (grad.is_cpu and grad.numel() > LONG_SUM)
+                by_kind[grad.device, grad.dtype, one_by_one][number] = grad
+        norms = [
+            (list(grads), _norms(list(grads.values()), one_by_one)) for (_, _, one_by_one), grads in by_kind.items()
+        ]
         return GradientReading(norms, pieces)
 
     def sample(self) -> WeightSample:

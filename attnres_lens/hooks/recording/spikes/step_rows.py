@@ -9,8 +9,10 @@ from attnres_lens.hooks.core.wiring import Wiring
 from attnres_lens.hooks.recording.run_feed import RunFeed
 from attnres_lens.hooks.recording.spikes.parts import part_names
 from attnres_lens.hooks.recording.spikes.shares import StepShare
+from attnres_lens.hooks.recording.spikes.stored_loss import LossChooser
 from attnres_lens.hooks.recording.spikes.triggers import GRADIENT, LOSS, NON_FINITE, Triggers
 from attnres_lens.schema import listed
+from attnres_lens.spike_schema import HEAD
 from attnres_lens.store.spikes import StepRow
 
 #: The two ways in which a step's loss can become known.
@@ -35,7 +37,10 @@ class StepRows:
         self._parts, self._feed = part_names(wiring), feed
         self._is_tied_across_stages = is_pipeline and wiring.sources[0].tied
         self._open: StepRow | None = None
-        self._last_logged: int | None = None
+        self._open_losses: dict[str, float] = {}
+        """What is known so far of the loss of the row that waits, under `LOGGED` and `RETURNED`."""
+        self._loss_chooser = LossChooser()
+        self._last_logged_late: int | None = None
         self._recent_updates: deque[np.ndarray] = deque(maxlen=RECENT_UPDATES)
 
     def add(self, step: int, whole: StepShare, is_scaled: bool) -> str | None:
@@ -46,29 +51,28 @@ class StepRows:
         if self._open is not None and self._open.step != step:  # the same step again takes the place of its first try
             self.close()
         by_part, of_model = self._gradient_norms(whole, is_scaled)
-        losses = {series: _stored(total / count) for series, (total, count) in whole.losses.items()}
-        loss = losses.get(LOGGED, losses.get(RETURNED, math.nan))
-        self._open = StepRow(step, self._parts, loss, by_part, of_model, np.full(n_parts, np.nan))
-        triggers = [self.triggers.see(step, series, LOSS, value) for series, value in losses.items()]
+        self._open = StepRow(step, self._parts, math.nan, by_part, of_model, np.full(n_parts, np.nan))
+        self._open_losses = {series: _stored(total / count) for series, (total, count) in whole.losses.items()}
+        triggers = [self.triggers.see(step, series, LOSS, value) for series, value in self._open_losses.items()]
         by_gradient = self.triggers.see(step, GRADIENT, GRADIENT, of_model)
         # Healthy gradients jump now and then, so they only stand in for a loss that will not be known in time.
-        is_stand_in = not losses and not (self.loss_follows_in_time and self._last_logged == step - 1)
-        return self.triggers.choose([*triggers, by_gradient if is_stand_in or by_gradient == NON_FINITE else None])
+        loss_will_follow = self.loss_follows_in_time and self._last_logged_late == step - 1
+        if by_gradient == NON_FINITE or not (self._open_losses or loss_will_follow):
+            triggers.append(by_gradient)
+        return self.triggers.choose(triggers)
 
     def add_loss(self, step: int, loss: float) -> str | None:
         """Take a loss that was logged after its step, and return a trigger as `add` does."""
-        row, loss = self._open, _stored(loss)
-        if row is None or row.step != step or self._last_logged == step:
+        if self._open is None or self._open.step != step or self._last_logged_late == step:
             return None
-        # A loss that is logged now and then may be a mean, which must not be mixed with the losses of single steps.
-        if math.isnan(row.loss) or (self._last_logged == step - 1 and math.isfinite(row.loss)):
-            row.loss = loss
-        self._last_logged = step
-        return self.triggers.choose([self.triggers.see(step, LOGGED, LOSS, loss)])
+        self._last_logged_late, self._open_losses[LOGGED] = step, _stored(loss)
+        return self.triggers.choose([self.triggers.see(step, LOGGED, LOSS, _stored(loss))])
 
     def close(self) -> None:
         """Send the row that waits."""
         if self._open is not None:
+            losses = self._open_losses
+            self._open.loss = self._loss_chooser.choose(losses.get(LOGGED, math.nan), losses.get(RETURNED, math.nan))
             self._feed.add_step(self._open)
             self._open = None
 
@@ -76,9 +80,8 @@ class StepRows:
         row.update_ratio = ratios
         if len(self._recent_updates) == RECENT_UPDATES:
             largest = np.fmax.reduce(self._recent_updates)
-            jumps = np.divide(
-                ratios, largest, out=np.full(len(ratios), np.nan), where=(largest > 0) & (largest < np.inf)
-            )
+            has_moved = (largest > 0) & (largest < np.inf)
+            jumps = ratios / np.where(has_moved, largest, np.nan)
             row.update_jump = float(np.fmax.reduce(jumps))
             self.triggers.see_update(row.step, row.update_jump)
         self._recent_updates.append(ratios)
@@ -88,7 +91,7 @@ class StepRows:
         if is_scaled and np.isinf(norms).any():  # the scaler skips such a step, and that is how it works
             return norms * np.nan, math.nan
         if self._is_tied_across_stages:
-            is_unfit[[0, -2]] = True
+            is_unfit[[0, self._parts.index(HEAD)]] = True  # the first part is the embedding
         if is_unfit.any():
             names = listed(np.array(self._parts)[is_unfit])
             message = f"The ranks' gradients of {names} differ, or have not been added up."
@@ -98,8 +101,11 @@ class StepRows:
             return np.where(is_unfit, np.nan, norms), math.nan
         of_model = math.sqrt(np.nansum(norms**2))
         if of_model == 0:
-            message = "There was no gradient as a step's backward pass ended, as with an optimizer inside that pass."
-            self._feed.tell("spikes: none", f"{message} Under spikes=True the norms of such steps are NaN.")
+            message = (
+                "The gradient was absent or zero as a step's backward pass ended, as with a batch without targets, or "
+                "an optimizer inside that pass. Under spikes=True the norms of such steps are NaN."
+            )
+            self._feed.tell("spikes: none", message)
             return norms * np.nan, math.nan
         return norms, of_model
 

@@ -49,6 +49,15 @@ class WatchedStep:
     is_replayed: bool = False
 
 
+@dataclass(frozen=True)
+class EarlierSample:
+    """The sample of the weights that a step began with, kept on the host to be compared with the next step's."""
+
+    step: int
+    layout: SampleLayout
+    values: np.ndarray
+
+
 class SpikeWatcher:
     """Reads a few numbers at every step, and replays the batch of a spike. Its own failures only warn.
 
@@ -72,7 +81,7 @@ class SpikeWatcher:
         self._rows: StepRows | None = None
         self._latest: WatchedStep | None = None
         self._last_entered: int | None = None
-        self._earlier_sample: tuple[int, SampleLayout, np.ndarray] | None = None
+        self._earlier_sample: EarlierSample | None = None
         self._has_looked_for_wiring = False
         self._reduces_by_hand: bool | None = None
         self._n_logged = 0
@@ -85,7 +94,8 @@ class SpikeWatcher:
 
         It yields what to enter around the loop's own passes, once the recorder has run its probe.
         """
-        is_again, self._last_entered, self._latest = step == self._last_entered, step, None
+        is_again = step == self._last_entered
+        self._last_entered, self._latest = step, None
         if is_again and self._ranks.count > 1:  # the other ranks may not try again, and must not be waited for
             yield nullcontext()
             return
@@ -175,14 +185,18 @@ class SpikeWatcher:
                 latest.moment.read()
             return conversation.reduce(topic, self._own_share(latest, updates), StepShare.joined)
 
-        whole = gathered("share", bool(self._reduces_by_hand))
-        if self._reduces_by_hand is None:
-            late = gathered("late share", True) if conversation.broadcast("any unfit", whole.n_unfit > 0) else whole
-            self._reduces_by_hand = conversation.broadcast("late is better", late.n_unfit < whole.n_unfit)
-            return late if self._reduces_by_hand else whole
-        return whole
+        whole = gathered("share", reads_now=bool(self._reduces_by_hand))
+        if self._reduces_by_hand is not None:
+            return whole
+        # Gradients that did not fit together as the backward pass ended may do so now, after the loop's own reduction.
+        late = whole
+        if conversation.broadcast("any unfit", whole.n_unfit > 0):
+            late = gathered("late share", reads_now=True)
+        self._reduces_by_hand = conversation.broadcast("late is better", late.n_unfit < whole.n_unfit)
+        return late if self._reduces_by_hand else whole
 
     def _judge_loss(self, rows: StepRows, latest: WatchedStep, loss: float, conversation: Conversation) -> None:
+        """Judge a loss that was logged after its step, and replay the batch if that is called for."""
         # Under a warm-up the first updates may be too small to see, so the order of the loop is looked at again.
         self._n_logged += 1
         if self._n_logged <= FIRST_CHECKS or self._n_logged % ORDER_CHECK == 0:
@@ -232,17 +246,22 @@ class SpikeWatcher:
         """Return how far the weights moved from the start of the step before to the start of this one."""
         n_parameters = len(latest.moment.reader.keys)
         layout, values = latest.sample.layout, latest.sample.on_host()
-        earlier, self._earlier_sample = self._earlier_sample, (latest.step, layout, values)
-        if earlier is None or earlier[0] != latest.step - 1 or not np.array_equal(earlier[1].starts, layout.starts):
+        earlier, self._earlier_sample = self._earlier_sample, EarlierSample(latest.step, layout, values)
+        if (
+            earlier is None
+            or earlier.step != latest.step - 1
+            or not np.array_equal(earlier.layout.starts, layout.starts)
+        ):
             return np.full((2, n_parameters), np.nan)
-        return update_squares(earlier[2], values, layout, n_parameters)
+        return update_squares(earlier.values, values, layout, n_parameters)
 
     def _replay(self, latest: WatchedStep, trigger: str, conversation: Conversation) -> None:
         with self._only_warning(f"There is no record of the spike at step {latest.step}", conversation):
             calls = [call.kept for call in latest.moment.calls.trained_on]
             self._require_replayable(latest, calls)
             # Under FSDP2 the passes are full of collectives, so all ranks must be ready for the same number.
-            counts = conversation.broadcast("all are ready", conversation.reduce("ready", {len(calls)}, set.union))
+            counts = conversation.reduce("ready", {len(calls)}, set.union)
+            counts = conversation.broadcast("all are ready", counts)
             if len(counts) > 1 and sharding.is_sharded(self._model.module):
                 raise LostStep("The ranks had different numbers of micro-batches.")
             latest.is_replayed = True
