@@ -14,6 +14,7 @@ from attnres_lens.analysis.run_history import Finding, RunHistory, at_step_text
 from attnres_lens.analysis.selection import Data, Run, attributes, by_name, logged
 from attnres_lens.analysis.spike_verdict import first_non_finite
 from attnres_lens.analysis.spikes import spike_findings
+from attnres_lens.analysis.step_history import unwatched_parts
 from attnres_lens.schema import Status, listed
 
 #: No reader gets this share of its input from an unread source.
@@ -130,7 +131,8 @@ def _logged_non_finite(run: Run, step: int | None) -> Iterator[Finding]:
         if name not in losses and ("loss" not in name.lower() or "best" in name.lower()):  # a best starts as infinity
             continue
         first = {"NaN": first_nan.get(name, np.inf)}
-        first["infinite"] = min(values["step"].values[np.isinf(values.values)], default=np.inf)
+        infinite = [part.steps[np.isinf(part.values)] for part in unwatched_parts(run, values)]
+        first["infinite"] = min(np.concatenate(infinite), default=np.inf)
         what = min(first, key=first.__getitem__)
         if np.isfinite(first[what]) and (step is None or first[what] <= step):
             text = f"The logged {name} was first {what}{at_step_text(first[what])}."

@@ -158,28 +158,27 @@ class _Series:
     def high_places(self, steps_after_jumps: np.ndarray) -> list[int]:
         """Return the places of all values that are far above their level, alone or together with the next.
 
-        Three tests follow each other. Each is stricter and slower than the one before, and gets only what that passed.
+        Tests follow each other. Each is stricter and slower than the one before, and gets only what that one passed.
         """
         places = np.searchsorted(self._steps, steps_after_jumps).clip(max=len(self._steps) - 1)
         after_jumps = places[self._steps[places] == steps_after_jumps]
-        places = np.union1d(self._far_above_floor(), after_jumps)
-        places = places[places >= self._rule.least_history]
-        levels = self._levels(places)
-        is_high = self._is_high(places, levels, after_jumps)
-        places, levels = places[is_high], levels[is_high]
-        expected = levels + [self._steady_rise(place) for place in places.tolist()]
+        floor = self._floor()
+        # Of the two values of a high pair, one is at least as high as their mean.
+        higher = np.append(np.maximum(self._heights[:-1], self._heights[1:]), self._heights[-1])
+        is_suspect = higher - floor > self._rule.least_rise(self._noise / math.sqrt(2))
+        is_suspect[after_jumps] = True
+        places = np.flatnonzero(is_suspect)
+        places = places[self._is_high(places, floor[places], after_jumps)]
+        places = places[self._is_high(places, self._levels(places), after_jumps)]
+        expected = self._levels(places) + [self._steady_rise(place) for place in places.tolist()]
         return places[self._is_high(places, expected, after_jumps)].tolist()
 
-    def _far_above_floor(self) -> np.ndarray:
-        """Return the places that may be high, going by the least value of their window, which no level is below."""
-        heights = self._heights
-        floor = np.concatenate([np.full(LEVEL_WINDOW + 1, np.inf, heights.dtype), heights[:-1]])
-        for width in (1, 2, 4, 8):  # each pass doubles the window, to 16 values
+    def _floor(self) -> np.ndarray:
+        """Return the least of the 16 values before each. No level is below it, and it is much quicker to find."""
+        floor = np.concatenate([np.full(16, np.inf, self._heights.dtype), self._heights[:-1]])
+        for width in (1, 2, 4, 8):  # each pass doubles the window
             floor = np.minimum(floor[width:], floor[:-width])
-        # Of the two values of a high pair, one is at least as high as their mean.
-        rise = heights - floor
-        rise[:-1] = np.maximum(heights[:-1], heights[1:]) - floor[:-1]
-        return np.flatnonzero(rise > self._rule.least_rise(self._noise / math.sqrt(2)))
+        return floor
 
     def _is_high(self, places: np.ndarray, levels: np.ndarray, after_jumps: np.ndarray) -> np.ndarray:
         """Return which of the values at these places are far enough above these levels."""

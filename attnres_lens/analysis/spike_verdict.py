@@ -10,7 +10,7 @@ from attnres_lens.analysis.selection import Run, group
 from attnres_lens.analysis.skipped import skipped_sources
 from attnres_lens.analysis.spike_jumps import CLEAR_LEAD, Jump, find_jumps
 from attnres_lens.analysis.spike_rule import GRADIENT, NOISE_WINDOW, UPDATE, Spike
-from attnres_lens.analysis.step_history import between, watched_steps
+from attnres_lens.analysis.step_history import between, steps_that_may_exceed, watched_steps
 from attnres_lens.schema import EMBED, listed
 from attnres_lens.spike_schema import BATCH, HEAD, OTHER, SPIKES
 
@@ -48,7 +48,11 @@ def place_spike(run: Run, spike: Spike, last_step: int | None) -> Verdict:
     suspects = [jump for jump in jumps if not (jump.is_slight and _loss_was_well_after(jump, spike))]
     if suspects:
         return _doubt_about_weights(rows, spike, suspects) or _blame_weights(run, suspects[0])
-    return _doubt_about_batch(updates, spike) or _blame_batch(run, spike)
+    verdict = _doubt_about_batch(updates, spike) or _blame_batch(run, spike)
+    if jumps:
+        slight = f"{part_text(jumps[-1].part)}{at_step_text(jumps[-1].step)}"
+        return Verdict(verdict.where, f"{verdict.text} A slight jump of {slight} did not show in the loss.")
+    return verdict
 
 
 def _loss_was_well_after(jump: Jump, spike: Spike) -> bool:
@@ -107,14 +111,14 @@ def _doubt_about_batch(updates: xr.DataArray, spike: Spike) -> Verdict | None:
         if step not in updates["step"].values[is_complete]:
             return _not_told(f"the update at step {step:,} is not known, as when a training is resumed after that step")
     if spike.is_lone is None:
-        return _not_told("no weights jumped just before it, and the loss of the steps around it is not known")
+        return _not_told("no weights jumped before it, and the loss of the steps around it is not known")
     if not spike.is_lone:
-        return _not_told("no weights jumped just before it, and yet it lasted for more than one batch")
+        return _not_told("no weights jumped before it, and yet it lasted for more than one batch")
     return None
 
 
 def _blame_batch(run: Run, spike: Spike) -> Verdict:
-    reason = "It came from the batch: no weights jumped just before it, and the next steps are well."
+    reason = "It came from the batch: no weights jumped before it, and the next steps are well."
     return Verdict(BATCH, reason + _worst_sequence(run, spike.step))
 
 
@@ -162,7 +166,7 @@ def _between_records(run: Run, spike: Spike, last_step: int | None) -> str:
 
 def first_non_finite(run: Run, last_step: int | None) -> Finding | None:
     """Return the first watched step whose loss or gradient was not finite, with the place where that began."""
-    rows = watched_steps(run, None, last_step)
+    rows = steps_that_may_exceed(run, ["loss", "model_grad_norm"], np.finfo(np.float32).max, None, last_step)
     if rows is None:
         return None
     bad_loss, bad_gradient = np.isinf(rows["loss"].values), np.isinf(rows["model_grad_norm"].values)
@@ -170,15 +174,17 @@ def first_non_finite(run: Run, last_step: int | None) -> Finding | None:
         return None
     row = int((bad_loss | bad_gradient).argmax())
     step = int(rows["step"][row])
-    verdict = _place_non_finite(run, rows.isel(step=slice(max(0, row - 1), row + 1)), step)
+    verdict = _place_non_finite(run, step)
     what = "loss" if bad_loss[row] else "gradient"
     return Finding(
         "non_finite", step, verdict.where, np.nan, f"The {what} was first not finite at step {step:,}. {verdict.text}"
     )
 
 
-def _place_non_finite(run: Run, rows: xr.Dataset, step: int) -> Verdict:
-    """Return where the first value that is not finite began. `rows` has its step, and any one before."""
+def _place_non_finite(run: Run, step: int) -> Verdict:
+    """Return where the first value that is not finite began, which was at this watched step."""
+    rows = watched_steps(run, step - 1, step)
+    assert rows is not None
     broken = rows["part"].values[np.isinf(rows["update_ratio"].values[0])] if rows.sizes["step"] == 2 else []
     if len(broken) == 1:
         return Verdict(broken[0], f"It began in the weights of {part_text(broken[0])}, with the update before.")

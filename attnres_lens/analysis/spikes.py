@@ -10,7 +10,7 @@ from attnres_lens.analysis.run_history import Finding, RunHistory, at_step_text
 from attnres_lens.analysis.selection import Run, logged
 from attnres_lens.analysis.spike_rule import GRADIENT, JUMP, LOSS, NOISE_WINDOW, UPDATE, Spike, find_spikes
 from attnres_lens.analysis.spike_verdict import LOOK_BACK, part_text, place_spike
-from attnres_lens.analysis.step_history import LossCurve, loss_curve, watched_steps
+from attnres_lens.analysis.step_history import LossCurve, loss_curve, steps_that_may_exceed, watched_steps
 from attnres_lens.spike_schema import HEAD
 
 #: A run gets no more findings of one kind of spike than this. They are of the largest.
@@ -41,21 +41,21 @@ def spike_findings(run: Run, history: RunHistory | None, places: np.ndarray, ste
 
 def loss_spikes(run: Run, curve: LossCurve) -> list[Spike]:
     """Return the spikes of a stretch of the run's loss."""
-    rows = watched_steps(run, curve.steps[0], curve.steps[-1])
+    rows = steps_that_may_exceed(run, ["update_jump"], JUMP, curve.steps[0], curve.steps[-1])
     jumps = [] if rows is None else _rare_jumps(rows["step"].values, rows["update_jump"].values)
     return [spike for piece in curve.pieces() for spike in find_spikes(piece.steps, piece.values, LOSS, jumps)]
 
 
 def _rare_jumps(steps: np.ndarray, sizes: np.ndarray) -> list[int]:
-    """Return the steps whose `update_jump` is large, and far larger than any of the recent ones.
+    """Return the steps whose `update_jump` is large, and far larger than any other large one of late.
 
     Under plain SGD a healthy training has a jump every few dozen steps. If each lowered the bar for a spike of the
     loss, noise would soon pass it.
     """
     rare = []
     for row in np.flatnonzero(sizes > JUMP).tolist():
-        largest_recent = np.fmax.reduce(sizes[max(0, row - NOISE_WINDOW) : row], initial=0)
-        if sizes[row] > UPDATE.least_ratio * largest_recent:
+        recent = sizes[max(0, row - NOISE_WINDOW) : row]
+        if sizes[row] > UPDATE.least_ratio * recent[recent > JUMP].max(initial=0):
             rare.append(int(steps[row]))
     return rare
 

@@ -74,6 +74,22 @@ def watched_steps(run: Run, first: float | None = None, last: float | None = Non
     return rows if rows is not None and rows.sizes["step"] else None
 
 
+def steps_that_may_exceed(
+    run: Run, names: list[str], limit: float, first: float | None, last: float | None
+) -> xr.Dataset | None:
+    """Return what `watched_steps` does, but from the first stretch on in which one of these variables is over a limit.
+
+    The stored peaks show which stretch that is, so the calm start of a long run need not be read.
+    """
+    stored = group(run, PEAKS)
+    if stored is not None and set(names) <= set(stored.data_vars):
+        is_over = np.any([stored[name].values > limit for name in names], axis=0)
+        calm_until = stored["step"].values[~np.logical_or.accumulate(is_over)]
+        if calm_until.size:
+            first = max(first or 0, calm_until[-1] + 1)
+    return watched_steps(run, first, last)
+
+
 def loss_curve(run: Run, first: float | None = None, last: float | None = None) -> LossCurve | None:
     """Return the run's training loss between two steps, or else a held-out one or that of its records.
 
@@ -136,6 +152,17 @@ def _with_gaps_filled(watched: LossCurve, logged_losses: dict[str, xr.DataArray]
     is_watched = order < len(watched.steps)
     seams = np.flatnonzero(is_watched[1:] != is_watched[:-1]) + 1
     return LossCurve(watched.name, steps[order], values[order], tuple(seams.tolist()))
+
+
+def unwatched_parts(run: Run, logged_loss: xr.DataArray) -> list[LossCurve]:
+    """Return a logged loss without the steps at which the watched steps have the same. Those are quicker to search."""
+    rows = watched_steps(run)
+    gaps: list[Gap] = [(None, None)]
+    if rows is not None:
+        start = _curve("loss", rows["loss"][: LOSS.least_history], None, None)
+        if len(start.steps) and _is_same_loss(start, logged_loss):
+            gaps = _gaps(rows["step"].values, None, None)
+    return [_curve("loss", logged_loss, *gap) for gap in gaps]
 
 
 def _is_same_loss(watched: LossCurve, logged_loss: xr.DataArray) -> bool:

@@ -59,7 +59,7 @@ def step_table(steps: Sequence[int] | np.ndarray, parts: Sequence[str], values: 
 
 
 def _add_peaks(steps: Table, peaks: Table, parts: Sequence[str]) -> None:
-    """Store the greatest values of each stretch that has become whole, so that a long run is drawn from few rows.
+    """Store the greatest values of each stretch that has become whole, so that a long run is read from few rows.
 
     A stretch goes under its last step. A rewind therefore takes it out whenever it takes any of its rows.
     """
@@ -67,8 +67,7 @@ def _add_peaks(steps: Table, peaks: Table, parts: Sequence[str]) -> None:
     if start >= stop:
         return
     starts = np.arange(0, stop - start, STRETCH)
-    by_part = [name for name, definition in OF_STEPS.items() if definition.dims]
-    greatest = {name: np.fmax.reduceat(steps.arrays[name].read(start, stop), starts) for name in by_part}
+    greatest = {name: np.fmax.reduceat(steps.arrays[name].read(start, stop), starts) for name in OF_STEPS}
     last_steps = steps.arrays["step"].read(start, stop)[STRETCH - 1 :: STRETCH]
     peaks.write(step_table(last_steps, parts, greatest), peaks.length)
 

@@ -11,7 +11,7 @@ from attnres_lens.analysis import findings
 from attnres_lens.analysis.spike_rule import LOSS, find_spikes
 from attnres_lens.analysis.step_history import peaks
 from attnres_lens.store import RunWriter
-from attnres_lens.store.spikes import StepRow, append_steps, step_table
+from attnres_lens.store.spikes import StepRow, append_steps, append_table, step_table
 
 PARTS = ["embed", "attn.0", "mlp.0", "head", "other"]
 N = 300
@@ -170,6 +170,12 @@ def test_jumps_that_come_all_the_time_do_not_make_spikes_of_noise():
     assert found(run_with(falling_loss(n=5000), restless)) == []
 
 
+@pytest.mark.parametrize("step", [50, 150, 250])
+def test_an_infinite_loss_is_found_once_in_watched_steps_and_around_them(step):
+    loss = with_spike([np.inf], step)
+    assert [finding[:2] for finding in found(watched_in_part(loss, np.r_[100:200], loss))] == [("non_finite", step)]
+
+
 def test_a_jump_of_the_weights_alone_is_no_finding():
     assert found(run_with(falling_loss(), [(199, "mlp.0", 50)])) == []
 
@@ -237,3 +243,16 @@ def test_a_long_run_is_drawn_from_peaks_that_keep_one_wild_step_until_it_is_rewo
         writer.rewind(5000)
         write(writer, range(5000, 6000), wild=5999)
         assert wild_columns() == [5999]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step", [511, 512, 513, 1100, 1590])
+def test_the_peaks_that_spare_reading_a_long_run_hide_no_jump_and_nothing_that_is_not_finite(tmp_path, step):
+    loss = np.full(1600, 2.0) * np.resize([1, 1.02], 1600)
+    loss[step] = 2.15  # too small a rise for a spike, but for the jump before it
+    rows = run_with(loss, [(step - 1, "mlp.0", 50)])["steps"].to_dataset()
+    rows["model_grad_norm"].values[step + 1 :] = np.inf
+    rows["update_ratio"].values[step, PARTS.index("head")] = np.inf
+    with RunWriter(tmp_path / "run.zarr") as writer:
+        append_table(writer, rows)
+    assert found(al.open_run(writer.path)) == [("loss_spike", step, "mlp.0"), ("non_finite", step + 1, "head")]
