@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 
 import numpy as np
+import scipy.stats
 import torch
 import tyro
 import xarray as xr
@@ -50,6 +51,8 @@ def measure_step(folder: Path, width: int, n_layers: int, rounds: int, device: t
     plain = statistics.median(times["plain"])
     print(f"d = {width}, {2 * n_layers} sublayers: a plain step takes {plain:.3f} s")
     print(f"  with spikes=True: {ratio(times['watched'], times['plain'])}")
+    middle = scipy.stats.quantile_test(np.divide(times["watched"], times["plain"])).confidence_interval()
+    print(f"  with 95% confidence, that median is between {middle.low:.3f}× and {middle.high:.3f}×")
     print(f"  all rounds together: {sum(times['watched']) / sum(times['plain']):.3f}×")
 
 

@@ -162,6 +162,6 @@ def update_squares(before: np.ndarray, after: np.ndarray, layout: SampleLayout, 
     squares = np.zeros((2, n_parameters))
     if len(before):
         with np.errstate(all="ignore"):
-            sums = np.add.reduceat(np.square([after - before, before]), layout.starts, axis=1)
-        squares[:, layout.numbers] = sums * layout.stands_for
+            for row, values in enumerate((after - before, before)):
+                squares[row, layout.numbers] = np.add.reduceat(values * values, layout.starts) * layout.stands_for
     return squares
