@@ -75,10 +75,10 @@ def _wiring(run: xr.DataTree) -> None:
         markup.note("This run has no record yet, so its wiring is not known.")
         return
     cells: list[list[Cell | str]] = [
-        [Cell(row.name, row.role, row.role), Cell(row.place, style="code"), _fit(row), ", ".join(row.remarks)]
+        [Cell(row.name, row.role, row.role), _fit(row), Cell(row.place, style="code"), ", ".join(row.remarks)]
         for row in rows
     ]
-    markup.table("wiring", ["name", "seen at the", "unexplained", "remarks"], cells)
+    markup.table("wiring", ["name", "unexplained", "seen at the", "remarks"], cells)
     with st.expander("As code, to edit and to pass as a wiring"):
         st.code(repr(model_facts.stored_wiring(run)), language="python", height=360)
 

@@ -38,7 +38,8 @@ def show(view: PageContext, bar: DeltaGenerator) -> None:
         shown = parts.in_sets("Scalars", matching, PANELS_AT_ONCE)
         log = address.segments("Scale", "scale", parts.SCALES, "linear") == "log"
         along = address.segments("Along", "along", ALONG)
-    with card("scalars", sections.SCALARS.adding(sections.BANDS if view.seeds else "")):
+    has_bands = len(view.leading) < len(view.runs)
+    with card("scalars", sections.SCALARS.adding(sections.BANDS if has_bands else "")):
         if not shown:
             markup.note(f"None of the {len(known)} names has “{wanted}” in it.")
             return

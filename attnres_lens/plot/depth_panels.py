@@ -48,6 +48,7 @@ class DepthPanel:
     curves: dict[str, xr.Dataset] = field(default_factory=dict)
     log: bool = False
     has_diagonal: bool = False
+    is_of_lens: bool = False
 
 
 def depth_use(
@@ -113,8 +114,9 @@ def panels_of_stored_lens(runs: Mapping[str, Run], step: int | None) -> list[Dep
 
 def _grid(panels: Sequence[DepthPanel], run_groups: RunGroups, height: int = PANEL_HEIGHT) -> PanelGrid:
     grid = PanelGrid(in_rows(len(panels)), height, row_gap=ROW_GAP + SUBTITLE)
+    of_records: set[str] = set()
     for number, panel in enumerate(panels):
-        _draw(grid, number, panel, run_groups)
+        _draw(grid, number, panel, run_groups, of_records)
     return grid
 
 
@@ -220,7 +222,7 @@ def _of_lenses(
             )
             for key, lens in dated.items()
         }
-        yield DepthPanel(title, hint, axis, curves, log=name == "kl")
+        yield DepthPanel(title, hint, axis, curves, log=name == "kl", is_of_lens=True)
 
 
 def _of_weights(choosing: Mapping[str, xr.Dataset], measured: Mapping[str, xr.Dataset]) -> Iterator[DepthPanel]:
@@ -230,14 +232,19 @@ def _of_weights(choosing: Mapping[str, xr.Dataset], measured: Mapping[str, xr.Da
         yield DepthPanel("how far readers look back", hint, "sublayers", curves)
 
 
-def _draw(grid: PanelGrid, number: int, panel: DepthPanel, run_groups: RunGroups) -> None:
+def _draw(grid: PanelGrid, number: int, panel: DepthPanel, run_groups: RunGroups, of_records: set[str]) -> None:
+    """Draw a panel. `of_records` collects the legend's entries, so that a lens of another step can be told apart."""
     lines = list(run_groups.lines(panel.curves, VALUE))
     shown = np.concatenate([line.values["mean"].values for line in lines])
     is_log = panel.log and not (shown < 0).any() and bool((shown > 0).any())
     for line in lines:
-        curve = line.parts[0]
+        curve, name = line.parts[0], with_steps(line)
+        if not panel.is_of_lens:
+            of_records.add(name)
+        elif of_records and name not in of_records:
+            name += " (lens)"
         style = {
-            "name": with_steps(line),
+            "name": name,
             "text": curve["label"].values,
             "mode": "lines+markers" if curve.sizes["depth"] <= 16 else "lines",
             "marker": {"size": 4},
