@@ -3,7 +3,6 @@
 import math
 from functools import partial
 
-import address
 import markup
 import streamlit as st
 import xarray as xr
@@ -15,6 +14,7 @@ from streamlit.delta_generator import DeltaGenerator
 from attnres_lens.hooks.audit.report import Audit
 from attnres_lens.reporting import model_facts, sections
 from attnres_lens.reporting.model_facts import WiringRow
+from views import parts
 from views.spikes import STYLE
 
 ADD_AUDIT = """from attnres_lens.examining import add_audit
@@ -30,7 +30,7 @@ def show(view: PageContext, bar: DeltaGenerator) -> None:
     audited = {name: audit for name, audit in audits.items() if audit is not None}
     most_telling = min(audited, key=lambda name: audited[name].ok, default=None)
     with bar:
-        name = address.select("Run", "of", list(view.runs), most_telling)
+        name = parts.choose_run("Run", "of", view.runs, most_telling)
     with card("audit", sections.AUDIT):
         rows: list[list[Cell | str]] = [
             [

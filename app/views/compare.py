@@ -13,6 +13,7 @@ from attnres_lens.analysis.evaluation import LIMIT, LOGGED, inputs, logged
 from attnres_lens.analysis.selection import over_training
 from attnres_lens.reporting import sections, tables
 from attnres_lens.reporting.sections import Section
+from views import parts
 from views.mixing import BY
 
 #: What can be drawn over training, beside the quantities by depth and the logged scalars.
@@ -60,9 +61,9 @@ def _difference(view: PageContext, step: int | None) -> None:
     # Two models that learn their weights differ in more telling ways than two seeds do.
     likely = sorted(view.runs, key=lambda key: (key not in view.leading, inputs(view.runs[key], "alpha") is None))
     with toolbar():
-        first = address.select("First", "first", list(view.runs), likely[0], width=180)
+        first = parts.choose_run("First", "first", view.runs, likely[0])
         others = [key for key in likely if key != first]
-        second = address.select("Minus", "second", [key for key in view.runs if key != first], others[0], width=180)
+        second = parts.choose_run("Minus", "second", [key for key in view.runs if key != first], others[0])
         pair = {first: view.runs[first], second: view.runs[second]}
         depths = {record.sizes["source"] for record in analysis.records(pair).values()}
         offered = DIFFERENCES if len(depths) < 2 else {key: DIFFERENCES[key] for key in ("ratio_to_uniform", "mixing")}

@@ -159,14 +159,8 @@ def _lens(view: PageContext, step: int | None) -> None:
     step = parts.open_ended(view.runs, step)
     with card("lens", sections.LENS):
         chart("lens", partial(depth_panels.stored_lens, runs, step, **view.look), partial(_lens_table, runs, step))
-        caveat, _ = attempt(partial(_lens_caveat, runs, step))
-        if caveat:
-            markup.note(caveat, "warning")
+        parts.note_other_texts(partial(effects.each_lens, runs, step))
         parts.note_lacking(view, runs, "since they store no lens")
-
-
-def _lens_caveat(runs: Runs, step: int | None) -> str:
-    return effects.text_caveat(effects.each_lens(runs, step))
 
 
 def _lens_table(runs: Runs, step: int | None) -> str:

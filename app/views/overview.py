@@ -14,6 +14,7 @@ from attnres_lens import analysis, plot
 from attnres_lens.analysis.claims import FAILS, HOLDS
 from attnres_lens.reporting import overview, sections, tables
 from attnres_lens.reporting.sections import Section
+from views import spikes
 
 
 def show(view: PageContext) -> None:
@@ -44,10 +45,11 @@ def _go_on_filling(drawing: object) -> None:
 
 def _loss(view: PageContext) -> None:
     runs = view.folder.open(view.names)
-    with card("loss", sections.LOSS.adding(sections.BANDS)):
+    with card("loss", sections.MARKED_LOSS.adding(sections.BANDS)):
         trained = {name: run for name, run in runs.items() if "scalars" in run.children} or runs
         if trained:
-            chart("loss", partial(plot.loss, trained, **view.look), partial(tables.of_losses, trained))
+            spikes.loss_chart(view, trained)
+    spikes.show_clicked(view)
 
 
 def _findings(view: PageContext) -> None:

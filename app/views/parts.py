@@ -1,18 +1,24 @@
 """What several pages need: sentences for runs that lack something, and sets of runs for figures with a panel each."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
 
 import address
 import markup
 import streamlit as st
-from cards import card
+import xarray as xr
+from cards import card, remembered
 from controls import PageContext, Runs
 
 from attnres_lens import analysis
+from attnres_lens.analysis.effects import text_caveat
+from attnres_lens.plot.names import short_names
 from attnres_lens.reporting.sections import Section
 from attnres_lens.schema import listed
 
+MENU_CHARACTERS = 24
 SCALES = {"log": "Log", "linear": "Linear"}
 
 
@@ -34,6 +40,19 @@ def note_lacking(view: PageContext, shown: Runs, reason: str) -> None:
     lacking = [key for key in view.runs if key not in shown]
     if lacking:
         markup.note(f"{listed(lacking)}.", lead=f"Left out, {reason}:")
+
+
+def note_other_texts(results: partial[dict[str, xr.Dataset]]) -> None:
+    """Warn if the ablations or lenses that this call returns were made on different texts."""
+    with suppress(OSError):  # the chart names a damaged run
+        caveat = text_caveat(remembered(results))
+        if caveat:
+            markup.note(caveat, "warning")
+
+
+def choose_run(label: str, name: str, runs: Iterable[str], default: str | None) -> str:
+    """Show a menu of runs, in which long names are cut to what tells them apart, and return the choice."""
+    return address.select(label, name, short_names(tuple(runs), MENU_CHARACTERS), default)
 
 
 def in_sets(label: str, names: Sequence[str], at_once: int) -> Sequence[str]:

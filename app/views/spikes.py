@@ -1,6 +1,7 @@
 """Spikes: marked on the loss, and opened by a click into their evidence and their batch."""
 
 import html
+import uuid
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -24,6 +25,7 @@ from attnres_lens.plot import spikes as spike_figures
 from attnres_lens.reporting import sections, tables
 from attnres_lens.reporting.sections import Section
 from views import parts
+from views.screen import reveal_card
 
 STYLE = Path(__file__).with_name("diagnostics.css")
 #: In the menu of a run's spikes, this stands for all its steps.
@@ -54,12 +56,13 @@ def _choose(runs: Runs, point: Mapping[str, Any]) -> None:
     here = [
         (name != clicked_run, abs(mark.point[1] - loss), name, mark.step)
         for name, run in runs.items()
-        for mark in _marks(run)
+        for mark in _marks_or_none(run)
         if min(mark.step, mark.point[0]) <= step <= mark.last_step
     ]
     if here:
         *_, name, spike_step = min(here)
         address.write(of=name, spike=spike_step)
+        st.session_state["click on a spike"] = uuid.uuid4().hex
 
 
 def show_clicked(view: PageContext) -> None:
@@ -86,7 +89,7 @@ def show(view: PageContext) -> None:
     marks = {name: _marks_or_none(run) for name, run in runs.items()}
     with toolbar():
         worst = max(runs, key=lambda key: marks[key][0].ratio if marks[key] else "steps" in runs[key].children)
-        name = address.select("Run", "of", list(runs), worst)
+        name = parts.choose_run("Run", "of", runs, worst)
         found = {str(incident.step): incident for incident in _incidents(name, runs[name])}
         options = {step: _label(incident) for step, incident in found.items()}
         options |= {WHOLE_RUN: "every step"} if "steps" in runs[name].children else {}
@@ -108,7 +111,7 @@ def show(view: PageContext) -> None:
 def _marks_or_none(run: xr.DataTree) -> list[LossMark]:
     try:
         return _marks(run)
-    except OSError:  # the chart above has named the damaged run
+    except OSError:  # the chart of the losses names the damaged run
         return []
 
 
@@ -129,6 +132,8 @@ def _incident(view: PageContext, name: str, incident: Incident, can_close: bool)
     run = view.runs[name]
     is_watched = watched_steps(run, incident.step, incident.step) is not None
     with card("spike", sections.EVIDENCE if is_watched else sections.EVIDENCE_OF_LOSS):
+        if "click on a spike" in st.session_state:  # the card may lie below the window's edge
+            reveal_card(st.session_state["click on a spike"])
         if can_close:
             close = partial(address.write, of=None, spike=None)
             st.button("Close", "close", on_click=close, type="tertiary", icon=":material/close:")

@@ -13,6 +13,7 @@ from attnres_lens import studies
 from attnres_lens.reporting import tables
 from attnres_lens.reporting.sections import Section
 from attnres_lens.studies.figures import drawn_against, figure_caveats
+from attnres_lens.studies.writing import BLANK
 
 NO_STUDY = """attnres-lens sweep schemes     # or block-size, scaling, depth-width, or a STUDY.toml of your own"""
 FIGURES = {
@@ -52,7 +53,8 @@ def show(view: PageContext) -> None:
         chart("study-figure", partial(_figure, runs, colors), partial(_data, runs))
     with card("results", Section("Results", COLUMNS)):
         for frame in reversed(studies.frames(table)):
-            markup.table("results", list(frame), frame.to_numpy().tolist())
+            if (frame.drop(columns="arm") != BLANK).any(axis=None):  # the table of fits is empty until there is one
+                markup.table("results", list(frame), frame.to_numpy().tolist())
         markup.note(str(table.attrs["text"]), lead="Trained on")
 
 

@@ -1,14 +1,13 @@
 """Tokens: the measured text in colour, one token's own mixing, and the ablations that a run stores."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import address
 import markup
 import xarray as xr
-from cards import attempt, card, chart, remembered
+from cards import attempt, card, chart
 from controls import PageContext, Runs, choose_step, toolbar
 
 from attnres_lens import analysis, plot
@@ -20,7 +19,7 @@ from attnres_lens.plot.tokens import columns_within
 from attnres_lens.reporting import sections, tables
 from attnres_lens.reporting.sections import Section
 from views import parts
-from views.width import card_width
+from views.screen import card_width
 
 ABLATED_AT_ONCE = 6
 COLORS = {
@@ -57,7 +56,7 @@ def show(view: PageContext) -> None:
 def _tokens(runs: Runs, step: int | None) -> None:
     with toolbar():
         learning = next((key for key in runs if inputs(runs[key], "token_alpha") is not None), None)
-        key = address.select("Run", "of", list(runs), learning, width=180)
+        key = parts.choose_run("Run", "of", runs, learning)
         run = {key: runs[key]}
         known = {name: section.title for name, section in COLORS.items() if inputs(runs[key], name) is not None}
         name = address.segments(
@@ -154,22 +153,11 @@ def _ablations(view: PageContext, step: int | None) -> None:
     data, look = partial(_effects, runs, kind, step), {"log": log, "colors": view.colors}
     with card("ablation", sections.ABLATION):
         chart("ablations", partial(plot.ablation, runs, kind, step, **look), data)
-        _note_other_texts(runs, kind, step)
+        parts.note_other_texts(partial(effects.each_ablation, runs, kind, step))
         note_later_seeds()
     if kind != "alpha":
         with card("effect", sections.WEIGHT_AGAINST_EFFECT):
             chart("weight-against-effect", partial(plot.weight_against_effect, runs, kind, step, **look), data)
-
-
-def _note_other_texts(runs: Runs, kind: str, step: int | None) -> None:
-    with suppress(OSError):  # the chart has named the damaged run
-        caveat = remembered(partial(_text_caveat, runs, kind, step))
-        if caveat:
-            markup.note(caveat, "warning")
-
-
-def _text_caveat(runs: Runs, kind: str, step: int | None) -> str:
-    return effects.text_caveat(effects.each_ablation(runs, kind, step))
 
 
 def _effects(runs: Runs, kind: str, step: int | None) -> str:

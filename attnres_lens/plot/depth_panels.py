@@ -17,7 +17,7 @@ from attnres_lens.analysis.layers import has_final_reader, layer_labels
 from attnres_lens.analysis.selection import Data, Run, records
 from attnres_lens.errors import InputError
 from attnres_lens.plot import scales
-from attnres_lens.plot.grid import ROW_GAP, SUBTITLE, PanelGrid
+from attnres_lens.plot.grid import ROW_GAP, SUBTITLE, PanelGrid, Spec
 from attnres_lens.plot.lines import Colors, RunGroups, Seeds, in_rows, with_steps
 from attnres_lens.plot.printing import Theme, themed
 from attnres_lens.plot.theme import MUTED, heading, literal, scale_axis, subtitle, titled
@@ -48,7 +48,6 @@ class DepthPanel:
     curves: dict[str, xr.Dataset] = field(default_factory=dict)
     log: bool = False
     has_diagonal: bool = False
-    is_of_lens: bool = False
 
 
 def depth_use(
@@ -114,9 +113,9 @@ def panels_of_stored_lens(runs: Mapping[str, Run], step: int | None) -> list[Dep
 
 def _grid(panels: Sequence[DepthPanel], run_groups: RunGroups, height: int = PANEL_HEIGHT) -> PanelGrid:
     grid = PanelGrid(in_rows(len(panels)), height, row_gap=ROW_GAP + SUBTITLE)
-    of_records: set[str] = set()
+    in_legend: set[str] = set()
     for number, panel in enumerate(panels):
-        _draw(grid, number, panel, run_groups, of_records)
+        _draw(grid, number, panel, run_groups, in_legend)
     return grid
 
 
@@ -213,7 +212,12 @@ def _of_lenses(
         lacks_step = "step" not in lens.coords and key in found and "step" in found[key].coords
         is_stored = "n_sequences" in lens
         dated[key] = lens.assign_coords(step=found[key]["step"]) if lacks_step and not is_stored else lens
-    hint = "logit lens" + (", on different texts" if len(by_text(lenses)) > 1 else "")
+    steps = sorted({int(lens["step"]) for lens in dated.values() if "step" in lens.coords})
+    hint = "logit lens"
+    if steps:
+        hint += f" · step {steps[0]:,}" if len(steps) == 1 else f" · steps {steps[0]:,} to {steps[-1]:,}"
+    if len(by_text(lenses)) > 1:
+        hint += " · on different texts"
     for name in names:
         title, axis = OF_LENS[name]
         curves = {
@@ -222,7 +226,7 @@ def _of_lenses(
             )
             for key, lens in dated.items()
         }
-        yield DepthPanel(title, hint, axis, curves, log=name == "kl", is_of_lens=True)
+        yield DepthPanel(title, hint, axis, curves, log=name == "kl")
 
 
 def _of_weights(choosing: Mapping[str, xr.Dataset], measured: Mapping[str, xr.Dataset]) -> Iterator[DepthPanel]:
@@ -232,24 +236,22 @@ def _of_weights(choosing: Mapping[str, xr.Dataset], measured: Mapping[str, xr.Da
         yield DepthPanel("how far readers look back", hint, "sublayers", curves)
 
 
-def _draw(grid: PanelGrid, number: int, panel: DepthPanel, run_groups: RunGroups, of_records: set[str]) -> None:
-    """Draw a panel. `of_records` collects the legend's entries, so that a lens of another step can be told apart."""
+def _draw(grid: PanelGrid, number: int, panel: DepthPanel, run_groups: RunGroups, in_legend: set[str]) -> None:
     lines = list(run_groups.lines(panel.curves, VALUE))
     shown = np.concatenate([line.values["mean"].values for line in lines])
     is_log = panel.log and not (shown < 0).any() and bool((shown > 0).any())
     for line in lines:
-        curve, name = line.parts[0], with_steps(line)
-        if not panel.is_of_lens:
-            of_records.add(name)
-        elif of_records and name not in of_records:
-            name += " (lens)"
-        style = {
-            "name": name,
+        curve = line.parts[0]
+        style: Spec = {
+            "name": with_steps(line),
             "text": curve["label"].values,
             "mode": "lines+markers" if curve.sizes["depth"] <= 16 else "lines",
             "marker": {"size": 4},
             "hovertemplate": "%{text}: %{y:.3g}",
         }
+        if line.label in in_legend:  # a lens of another step gets no second entry: its panel's hint has the step
+            style["showlegend"] = False
+        in_legend.add(line.label)
         if is_log:  # the lens ends at 0, which would be drawn as a plunge
             line = replace(line, values=line.values.where(line.values["mean"] > 0)).above_zero()
         line.draw(grid, number, curve["depth"].values, style)

@@ -79,7 +79,7 @@ def _by_arm(table: xr.Dataset, colors: Mapping[str, str]) -> go.Figure:
         seeds = part["seed_loss"].transpose("arm", "seed")
         ticks = {"symbol": "line-ns-open", "color": theme.MUTED, "size": 12}
         each = {"x": seeds.values.ravel(), "y": y.repeat(seeds.sizes["seed"]), "hovertemplate": "%{x:.4f}"}
-        grid.add(0, each | {"name": "one seed", "mode": "markers", "marker": ticks})
+        grid.add(0, each | {"name": "each seed", "mode": "markers", "marker": ticks})
     if "paper_change" in table:
         diamonds = {"symbol": "diamond-open", "color": theme.INK, "size": 9, "line": {"width": 1.5}}
         paper = {"x": table["paper_change"].values, "y": rows, "hovertemplate": "%{x:+.3f}"}
@@ -114,10 +114,11 @@ def _by_shape(table: xr.Dataset, colors: Mapping[str, str]) -> go.Figure:
 def _means(part: xr.Dataset, variable: str, axis: str, color: str, name: str) -> Spec:
     bars = {"array": (part[f"{variable}_high"] - part[variable]).values, "color": color, "thickness": 1.5, "width": 3}
     shown = {axis: part[variable].values, f"error_{axis}": bars, "hovertemplate": f"%{{{axis}:.4f}}"}
-    marker = {"color": color, "size": 8}
+    marker: Spec = {"color": color, "size": 8}
     is_of_one_seed = _is_of_one_seed(part, variable)
     if is_of_one_seed.any():
-        marker |= {"symbol": np.where(is_of_one_seed, "circle-open", "circle").tolist(), "line": {"width": 1.5}}
+        marker["symbol"] = np.where(is_of_one_seed, "circle-open", "circle").tolist()
+        marker["line"] = {"width": np.where(is_of_one_seed, 1.5, 0).tolist()}
     return shown | {"name": name, "legendgroup": name, "mode": "markers", "marker": marker}
 
 

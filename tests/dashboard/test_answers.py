@@ -163,7 +163,7 @@ def test_the_audit_and_the_wiring_of_a_run(look):
     assert "Block AttnRes, 2 sublayers per block" in page.text and "not_uniform" in page.text
     (code,) = page.app.code
     assert eval(code.value, {"al": al}) == al.find_wiring(ours(), IDS)
-    order = re.findall(r"(\S+)\s+(reader|source)\s+(?:in|out)put of", page.text)
+    order = re.findall(r"(\S+)\s+(reader|source)\s+(?:[\de-]+\s+)?(?:in|out)put of", page.text)
     assert order[:3] == [("embed", "source"), ("attn.0", "reader"), ("attn.0", "source")] and len(order) == 14
 
 
