@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from attnres_lens.analysis import seeds
 from attnres_lens.analysis.claims import is_standard
-from attnres_lens.analysis.selection import Data, Run, attributes, by_name, is_one_look, load, record_at
+from attnres_lens.analysis.selection import Data, Run, by_name, is_one_look, load, record_at
 from attnres_lens.errors import InputError, LensWarning, require_count
 from attnres_lens.schema import listed
 from attnres_lens.score_schema import MIXED_SHOTS, SCORES_PREFIX, are_scores, by_task
@@ -149,7 +150,7 @@ def _choose_baseline(runs: Mapping[str, Run], baseline: str | None) -> str:
 
 
 def _has_standard_residuals(run: Run) -> bool:
-    named = attributes(run).get("model", {}).get("config", {}).get("residual")
+    named = seeds.settings(run).get("residual")
     if named is not None or are_scores(run):
         return named == "standard"
     record = record_at(run)
