@@ -16,8 +16,8 @@ from attnres_lens.plot.grid import PanelGrid
 from attnres_lens.plot.heatmaps import Across
 from attnres_lens.plot.patches import patch_figure
 
-#: By default a line of text is this many characters wide. A token takes `PADDING` more than its own.
-COLUMNS, PADDING = 100, 0.5
+#: By default a line is this many characters wide. A token takes `PADDING` more than its own, or plotly shrinks it.
+COLUMNS, PADDING = 100, 0.85
 #: The pixels that a character needs, and that the margins and the colour bar take.
 CHARACTER_WIDTH, BESIDE_THE_TEXT = 8.4, 100
 LINE_HEIGHT = 27
