@@ -83,6 +83,12 @@ def incidents(findings: xr.Dataset, marks: list[LossMark]) -> list[Incident]:
                 beside[0].sentences.append(row["text"])
             else:
                 found.append(Incident(step, last_steps.get(step, step), kind, row["where"], [row["text"]]))
+    # The finding may name an earlier step, as when a gradient broke first. The mark on the loss must still open.
+    earlier = [text for incident in found if incident.kind == "non_finite" for text in incident.sentences]
+    for mark in marks:
+        if np.isinf(mark.ratio) and all(incident.step != mark.step for incident in found):
+            sentence = f"The loss was first not finite at step {mark.step:,}."
+            found.append(Incident(mark.step, mark.step, "non_finite", "", [sentence, *earlier]))
     return sorted(found, key=lambda incident: incident.step)
 
 

@@ -40,6 +40,8 @@ def test_a_loss_that_ends_in_nan_is_marked_at_its_last_value(record):
     (mark,) = loss_marks(run)
     assert (mark.step, mark.point) == (50, (49, CALM[49]))
     assert [(found.step, found.kind) for found in incidents(al.analysis.findings(run), [mark])] == [(50, "non_finite")]
+    of_an_earlier_step = al.analysis.findings(logging(record, CALM[:50], first_nan={"loss": 48}))
+    assert [found.step for found in incidents(of_an_earlier_step, [mark])] == [48, 50]
 
 
 def test_the_spike_of_one_seed_is_marked_inside_the_axis(record):

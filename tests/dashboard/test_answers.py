@@ -109,7 +109,8 @@ def test_depth_use_draws_one_view_at_a_time_with_the_numbers_of_the_formula(look
     (outliers,) = look("depth", run="look-seed0", show="outliers").charts.values()
     assert outliers.figure.data[1].y[0] == pytest.approx(sources[0].abs().max().item(), rel=1e-5)
 
-    geometry = look("depth", run="look-seed0", show="directions", matrix="source_cosine").charts["geometry"]
+    writes, geometry = look("depth", run="look-seed0", show="directions", matrix="source_cosine").charts.values()
+    assert writes.table["write_ratio_high"].count() == 6  # the table has the ends of the bands
     cosine = F.cosine_similarity(sources[0], sources[2], dim=-1).mean().item()
     assert geometry.figure.data[0].z[0, 2] == pytest.approx(cosine, abs=1e-5)
 
