@@ -44,7 +44,7 @@ def find_jumps(updates: xr.DataArray, first_step: int) -> list[Jump]:
         first_step: The first step to search.
     """
     steps, parts, sizes = updates["step"].values, updates["part"].values.tolist(), updates.values
-    jumps = [_jump_at(row, steps, parts, sizes) for row in np.flatnonzero(steps >= first_step)]
+    jumps = [_jump_at(row, steps, parts, sizes) for row in np.flatnonzero(steps >= first_step).tolist()]
     return [jump for jump in jumps if jump is not None]
 
 

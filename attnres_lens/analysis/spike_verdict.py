@@ -18,6 +18,8 @@ from attnres_lens.spike_schema import BATCH, HEAD, OTHER, SPIKES
 LOOK_BACK = 8
 #: No more steps than this are searched, however seldom the loss was logged.
 MAX_SEARCHED = 512
+#: Of the numbers that a step stores.
+LARGEST_FINITE = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -166,7 +168,7 @@ def _between_records(run: Run, spike: Spike, last_step: int | None) -> str:
 
 def first_non_finite(run: Run, last_step: int | None) -> Finding | None:
     """Return the first watched step whose loss or gradient was not finite, with the place where that began."""
-    rows = steps_that_may_exceed(run, ["loss", "model_grad_norm"], np.finfo(np.float32).max, None, last_step)
+    rows = steps_that_may_exceed(run, ["loss", "model_grad_norm"], LARGEST_FINITE, None, last_step)
     if rows is None:
         return None
     bad_loss, bad_gradient = np.isinf(rows["loss"].values), np.isinf(rows["model_grad_norm"].values)
