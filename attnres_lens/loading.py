@@ -22,7 +22,7 @@ from torch import nn
 from attnres_lens.errors import InputError, LensWarning, NotFoundError
 from attnres_lens.files import PathLike
 from attnres_lens.hooks.core.inputs import published_tokenizer
-from attnres_lens.models.config import CHECKPOINT_FORMAT, CONFIG_FILE, RETROFIT
+from attnres_lens.models.config import CHECKPOINT_FORMAT, CONFIG_FILE, READS_BYTES, RETROFIT
 from attnres_lens.schema import listed
 from attnres_lens.text import ByteTokenizer, read_text
 
@@ -63,7 +63,7 @@ def load_model(
         model = _from_folder(folder, torch_dtype, trust_remote_code)
     elif FACTORY.fullmatch(str(name)):
         model = _from_factory(str(name)).to(dtype=torch_dtype)
-    elif isinstance(name, str) and _may_be_hub_name(name):
+    elif isinstance(name, str) and may_be_hub_name(name):
         repository, _, revision_in_name = name.partition("@")
         revision = revision or revision_in_name or None
         model = _from_transformers(repository, torch_dtype, revision=revision, trust_remote_code=trust_remote_code)
@@ -104,7 +104,8 @@ def choose_device(device: str | torch.device) -> torch.device:
     return chosen
 
 
-def _may_be_hub_name(name: str) -> bool:
+def may_be_hub_name(name: str) -> bool:
+    """Return whether `name` has the form of a Hugging Face name, and is not plainly a path."""
     repository = name.partition("@")[0]
     return not repository.startswith((".", "/", "~")) and repository.count("/") <= 1
 
@@ -156,7 +157,7 @@ def _from_transformers(name: str, dtype: torch.dtype | None, **options: Any) -> 
     missing = sorted(report["missing_keys"])
     if missing:
         warnings.warn(f"{name} has no weights for {listed(missing)}, which are now random.", LensWarning, stacklevel=3)
-    model.tokenizer = published_tokenizer(name, **options)
+    model.tokenizer = ByteTokenizer() if getattr(config, READS_BYTES, False) else published_tokenizer(name, **options)
     if is_retrofit:
         unused = sorted(key for key in report["unexpected_keys"] if RETROFIT not in key)
         if unused:
@@ -191,24 +192,25 @@ def _clear_loading_errors(name: str) -> Iterator[None]:
         if error.errno == errno.EINVAL:  # torch sought a place outside a file that was cut
             raise _damaged_weights(name, error) from error
         raise NotFoundError(
-            f"{name} is neither a model folder nor a Hugging Face model within reach: {_first_line(error)}"
+            f"{name} is neither a model folder nor a Hugging Face model within reach: {first_line(error)}"
         ) from error
     except ValueError as error:
         if "trust_remote_code" in str(error):
             raise InputError(
                 f"{name} comes with code of its own. If you trust it, pass --trust-remote-code."
             ) from error
-        raise InputError(f"Cannot load {name}: {_first_line(error)}") from error
+        raise InputError(f"Cannot load {name}: {first_line(error)}") from error
 
 
 def _damaged_weights(name: str, error: Exception) -> InputError:
     return InputError(
         f"Cannot load the weights of {name}. A file may be damaged or cut short, or may not fit {CONFIG_FILE}: "
-        f"{_first_line(error)}"
+        f"{first_line(error)}"
     )
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
+    """Return the first line of an error's message, or else the name of its class."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 

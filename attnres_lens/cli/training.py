@@ -11,7 +11,7 @@ from tyro.conf import OmitArgPrefixes, Positional
 from attnres_lens.cli import launch
 from attnres_lens.errors import InputError
 from attnres_lens.models.config import ModelConfig
-from attnres_lens.training.config import STANDARD_LIBRARY, DataConfig, RetrofitConfig, TrainConfig
+from attnres_lens.training.config import STANDARD_LIBRARY, ArchitectureConfig, DataConfig, RetrofitConfig, TrainConfig
 
 if TYPE_CHECKING:
     from attnres_lens.studies.design import Design
@@ -22,9 +22,32 @@ ALL_RUNS = "1/1"
 FAILED_RUN = 1
 
 
+class _UnsetInt(int):
+    """A default whose flag was not given. Its type tells it from the same number on the command line."""
+
+
+class _UnsetFloat(float):
+    """This is `_UnsetInt` for a float."""
+
+
+def _unset_model() -> ModelConfig:
+    """Return the default model with its numbers marked, so that an architecture can refuse even `--n-layers 8`."""
+    marks: dict[type, type] = {int: _UnsetInt, float: _UnsetFloat}
+    defaults = vars(ModelConfig()).items()
+    return ModelConfig(**{name: marks[type(value)](value) for name, value in defaults if type(value) in marks})
+
+
+def _given_settings(model: ModelConfig) -> dict[str, Any]:
+    """Return the model's settings that the command line has set."""
+    unset = vars(_unset_model())
+    return {
+        name: value for name, value in vars(model).items() if (type(value), value) != (type(unset[name]), unset[name])
+    }
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainCommand:
-    """Train one of our models on text, or tune a pretrained one as AttnRes, and record it. Also runs under torchrun."""
+    """Train one of our models or of transformers, or tune a pretrained one, and record it. Also runs under torchrun."""
 
     text: Positional[Path]
     """A text, JSON, JSON Lines, .bin or .npy file, a folder of them, or python-stdlib for Python's own source."""
@@ -35,12 +58,16 @@ class TrainCommand:
     resume: bool = False
     """Go on from the run's latest checkpoint."""
     data: OmitArgPrefixes[DataConfig] = field(default_factory=DataConfig)
-    model: OmitArgPrefixes[ModelConfig] = field(default_factory=ModelConfig)
+    model: OmitArgPrefixes[ModelConfig] = field(default_factory=_unset_model)
+    from_scratch: OmitArgPrefixes[ArchitectureConfig] = field(default_factory=ArchitectureConfig)
     tuning: OmitArgPrefixes[RetrofitConfig] = field(default_factory=RetrofitConfig)
     training: OmitArgPrefixes[TrainConfig] = field(default_factory=TrainConfig)
 
     def run(self) -> None:
         """Train the model, and print its held-out loss."""
+        if self.from_scratch.architecture is not None and self.tuning.retrofit is not None:
+            raise InputError("--architecture trains from scratch, and --retrofit from pretrained weights. Choose one.")
+        self.from_scratch.check_scheme(self.model.residual, _given_settings(self.model))
         out = launch.output_path(self.out, f"{self._run_name()}.zarr")
         from attnres_lens.loading import choose_device
         from attnres_lens.training.loop import process_group, train
@@ -54,13 +81,19 @@ class TrainCommand:
             print(f"{out}: held-out loss {loss:.3f}. Checkpoints are in {checkpoints_of(out)}.")
 
     def _job(self, out: Path) -> "TrainingJob":
+        from attnres_lens.training.architecture import Architecture
+        from attnres_lens.training.architecture_source import own_tokenizer
         from attnres_lens.training.job import TrainingJob, with_vocabulary
         from attnres_lens.training.tuning import Tuning
 
+        model = ModelConfig(**_given_settings(self.model))
+        if self.from_scratch.architecture is not None:
+            corpus = self._corpus(None if self.data.tokenizer else own_tokenizer(self.from_scratch.architecture))
+            return TrainingJob(out, corpus, Architecture.read(self.from_scratch, model, corpus), self.training)
         if self.tuning.retrofit is None:
             corpus = self._corpus()
-            return TrainingJob(out, corpus, with_vocabulary(self.model, corpus), self.training)
-        tuning = Tuning.load(self.tuning, self.model)
+            return TrainingJob(out, corpus, with_vocabulary(model, corpus), self.training)
+        tuning = Tuning.load(self.tuning, model)
         tokenizer = getattr(tuning.model, "tokenizer", None)
         if tokenizer is None and self.data.tokenizer is None:
             raise InputError(f"{self.tuning.retrofit} has no tokenizer. Name one with --tokenizer.")
@@ -74,11 +107,17 @@ class TrainCommand:
         return Corpus.read(self.text, self.data, tokenizer)
 
     def _run_name(self) -> str:
-        if self.tuning.retrofit is None:
-            return self.model.residual
-        model_name = Path(self.tuning.retrofit).resolve().name
-        file_name = re.sub(r"[^\w.]+", "-", model_name).lstrip(".")
-        return f"{file_name}-retrofit"
+        if self.tuning.retrofit is not None:
+            return f"{_file_name(Path(self.tuning.retrofit).resolve().name)}-retrofit"
+        if self.from_scratch.architecture is not None:
+            from attnres_lens.training.architecture_source import read_values
+
+            return f"{read_values(self.from_scratch.architecture)['model_type']}-{self.model.residual}"
+        return self.model.residual
+
+
+def _file_name(name: str) -> str:
+    return re.sub(r"[^\w.]+", "-", name).lstrip(".")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +125,7 @@ class SweepCommand:
     """Train every arm of a study under every seed, and compare them. Run it again to go on after an interruption."""
 
     study: Positional[str]
-    """A TOML file, or one of schemes, block-size, scaling and depth-width; with -gpu added, their size for a GPU."""
+    """A TOML file, or one of schemes, block-size, scaling, depth-width and kimi-linear; add -gpu for a GPU's size."""
     out: Path | None = None
     """The study's folder; by default named after it, in the folder of runs."""
     data: str | None = None

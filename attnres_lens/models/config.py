@@ -20,6 +20,9 @@ CHECKPOINT_FORMAT = "attnres-lens"
 #: A retrofit's name among its model's modules, and the key of its settings in a Hugging Face configuration.
 RETROFIT = "attnres_retrofit"
 
+#: The key by which a Hugging Face configuration says that its model was trained on UTF-8 bytes.
+READS_BYTES = "attnres_reads_bytes"
+
 #: A `norm_eps` so small that it damps no scheme's first inputs, so that all schemes start as the same function.
 FAIR_NORM_EPS = 1e-12
 

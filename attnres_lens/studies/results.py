@@ -28,7 +28,7 @@ LONG_NAMES = {
     "n_diverged": "finished runs whose loss is not finite",
     "loss": "held-out loss, mean over seeds",
     "change": "loss minus the baseline's under the same seed, mean over seeds",
-    "parameters": "parameters, without the input embedding",
+    "parameters": "parameters that a token uses, without the input embedding",
     "tokens": "tokens trained on",
     "compute": "6 × parameters × tokens, in FLOP",
     "aspect": "width per layer",

@@ -1,6 +1,7 @@
 """The settings of a training run. The command line shows these docstrings as its help."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
@@ -40,6 +41,40 @@ class RetrofitConfig:
             raise InputError("--tune needs --retrofit.")
         if self.tune != "all" and self.pretrained_lr != RetrofitConfig.pretrained_lr:
             raise InputError("--pretrained-lr needs --tune all.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArchitectureConfig:
+    """These settings train a model of transformers from scratch, instead of one of ours."""
+
+    architecture: str | None = None
+    """The configuration of a causal language model: a folder, a JSON file, a Hugging Face name, or the JSON itself."""
+    bias_rate: float = 0.01
+    """How far each step moves the bias by which a router balances its experts. Keep it a few times --lr; 0 is off."""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.bias_rate < math.inf:
+            raise InputError(f"bias_rate must be finite and at least 0; got {self.bias_rate}.")
+        if self.architecture is None and self.bias_rate != ArchitectureConfig.bias_rate:
+            raise InputError("--bias-rate needs --architecture.")
+
+    def check_scheme(self, residual: str, given: Collection[str]) -> None:
+        """Refuse the settings of our own model that an architecture has no use for.
+
+        Args:
+            residual: The residual scheme.
+            given: The names of the fields of `ModelConfig` that the user has set.
+        """
+        if self.architecture is None:
+            return
+        if residual not in ("standard", "block", "full"):
+            raise InputError(f"An architecture's residual is standard, block or full; got {residual!r}.")
+        refused = [name for name in given if name not in ("residual", "block_size")]
+        if refused:
+            raise InputError(
+                f"An architecture takes its shape from its configuration, and AttnRes without ablations. "
+                f"Leave out {', '.join(refused)}."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

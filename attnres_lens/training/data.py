@@ -40,6 +40,8 @@ class Corpus:
     largest_id: int
     tokenizer: Any
     """A Hugging Face tokenizer. It is None for bytes, and for token files that came without one."""
+    is_bytes: bool
+    """The ids are the UTF-8 bytes of text."""
 
     @classmethod
     def read(cls, path: Path, config: DataConfig | None = None, tokenizer: Any = None) -> "Corpus":
@@ -62,7 +64,7 @@ class Corpus:
         else:
             texts = (text for file in files for text in read_json_texts(file, config.field))
             tokens = _tokenise(([text] for text in texts), tokenizer)
-        return cls._from_tokens(path.resolve().name, tokens, tokenizer)
+        return cls._from_tokens(path.resolve().name, tokens, tokenizer, is_text=kind != TOKEN_FILES)
 
     @classmethod
     def standard_library(cls, config: DataConfig | None = None, tokenizer: Any = None) -> "Corpus":
@@ -71,10 +73,10 @@ class Corpus:
         files = _readable(sorted(folder.glob("*.py")))
         tokenizer = _choose_tokenizer(config or DataConfig(), tokenizer)
         tokens = _tokenise(map(read_lines, files), tokenizer)
-        return cls._from_tokens("Python's standard library", tokens, tokenizer)
+        return cls._from_tokens("Python's standard library", tokens, tokenizer, is_text=True)
 
     @classmethod
-    def _from_tokens(cls, name: str, tokens: TokenSequence, tokenizer: Any) -> "Corpus":
+    def _from_tokens(cls, name: str, tokens: TokenSequence, tokenizer: Any, is_text: bool) -> "Corpus":
         digest = hashlib.blake2b(digest_size=8)
         largest_id = 0
         for ids in tokens.scan():
@@ -82,7 +84,7 @@ class Corpus:
                 raise InputError(f"{name} holds the token id {ids.min()}. Ids start at 0: leave padding out.")
             digest.update(ids.data)
             largest_id = max(largest_id, int(ids.max()))
-        return cls(name, tokens, digest.hexdigest(), largest_id, tokenizer)
+        return cls(name, tokens, digest.hexdigest(), largest_id, tokenizer, is_bytes=is_text and tokenizer is None)
 
     def split(self, seq_len: int) -> tuple[TokenSequence, TokenSequence]:
         """Return the ids to train on and the held-out ids, each long enough for a sequence of `seq_len`.
@@ -101,11 +103,11 @@ class Corpus:
 
 def _choose_tokenizer(config: DataConfig, default: Any) -> Any:
     """Return the tokenizer that `config` names, or else `default`. None stands for bytes."""
-    if config.tokenizer is None:
-        return default
-    from attnres_lens.loading import load_tokenizer
+    tokenizer = default
+    if config.tokenizer is not None:
+        from attnres_lens.loading import load_tokenizer
 
-    tokenizer = load_tokenizer(config.tokenizer)
+        tokenizer = load_tokenizer(config.tokenizer)
     return None if isinstance(tokenizer, ByteTokenizer) else tokenizer
 
 

@@ -11,8 +11,10 @@ from torch import nn
 from attnres_lens.errors import InputError, OccupiedError
 from attnres_lens.models import ModelConfig, Transformer, save_checkpoint
 from attnres_lens.store import is_run, open_run, require_free
+from attnres_lens.training.architecture import Architecture
 from attnres_lens.training.config import TrainConfig
 from attnres_lens.training.data import Corpus
+from attnres_lens.training.hugging_face import require_context, save_folder
 from attnres_lens.training.state import checkpoints_of
 from attnres_lens.training.tuning import Tuning
 
@@ -26,7 +28,7 @@ class TrainingJob:
 
     out: Path
     corpus: Corpus
-    model: ModelConfig | Tuning
+    model: ModelConfig | Tuning | Architecture
     train: TrainConfig
     notes: Mapping[str, Any] = field(default_factory=dict)
     """These are stored in the run's config, beside the settings."""
@@ -36,26 +38,35 @@ class TrainingJob:
         data = {"text": self.corpus.name, "text_digest": self.corpus.digest}
         if self.corpus.tokenizer is not None:
             data["tokenizer"] = self.corpus.tokenizer.name_or_path
-        model = self.model.settings() if isinstance(self.model, Tuning) else asdict(self.model)
+        model = asdict(self.model) if isinstance(self.model, ModelConfig) else self.model.settings()
         return model | asdict(self.train) | data
 
     def make_model(self, device: torch.device) -> nn.Module:
         """Seed torch, and return the model to train on `device`."""
         torch.manual_seed(self.train.seed)
+        if isinstance(self.model, Architecture):
+            return self.model.build(self.corpus).to(device)
         model = self.model.model if isinstance(self.model, Tuning) else Transformer(self.model)
         return model.to(device)
 
     def make_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         """Return AdamW for `model`. Each parameter group has a `peak_lr`, which the schedule scales."""
         grouped: dict[tuple[float, float], list[nn.Parameter]] = {}
+        matrices = {parameter for name, parameter in model.named_parameters() if self._is_matrix(name, parameter)}
         for parameter, peak_lr in self._peak_rates(model).items():
-            decay = self.train.weight_decay if parameter.ndim == 2 else 0.0
+            decay = self.train.weight_decay if parameter in matrices else 0.0
             grouped.setdefault((peak_lr, decay), []).append(parameter)
         groups = [
             {"params": parameters, "peak_lr": peak_lr, "weight_decay": decay}
             for (peak_lr, decay), parameters in grouped.items()
         ]
         return torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+
+    def _is_matrix(self, name: str, parameter: nn.Parameter) -> bool:
+        if not isinstance(self.model, Architecture):
+            return parameter.ndim == 2  # the stored moments of earlier runs follow this grouping
+        # Experts stack their matrices and their biases, and a recurrent layer's rates of decay may be a table too.
+        return parameter.squeeze().ndim >= 2 and not name.endswith(("bias", "A_log"))
 
     def _peak_rates(self, model: nn.Module) -> dict[nn.Parameter, float]:
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -66,10 +77,8 @@ class TrainingJob:
 
     def save_model(self, model: Any, path: Path, extras: Mapping[str, bytes]) -> None:
         """Write `model` as the new checkpoint folder `path`, with the further files in `extras`."""
-        if isinstance(self.model, Tuning):
-            self.model.save(path, extras)
-        else:
-            save_checkpoint(model, path, extras)
+        save = save_checkpoint if isinstance(self.model, ModelConfig) else save_folder
+        save(model, path, extras)
 
     def differences(self) -> list[str]:
         """Return the names of the settings in which the run at `out` was trained otherwise.
@@ -78,7 +87,7 @@ class TrainingJob:
         """
         defaults = asdict(ModelConfig()) | asdict(TrainConfig())
         stored = defaults | open_run(self.out).attrs.get("config", {})
-        wanted = {"retrofit": None} | self.settings()
+        wanted = {"retrofit": None, "architecture": None} | self.settings()
         return [name for name, value in wanted.items() if name not in INCIDENTAL and stored.get(name) != value]
 
     def is_finished(self) -> bool:
@@ -105,11 +114,15 @@ class TrainingJob:
     def _check_data(self) -> None:
         self.corpus.split(self.train.seq_len)  # which refuses a corpus that is too short
         if isinstance(self.model, Tuning):
-            self.model.require_context(self.train.seq_len)
+            require_context(self.model.model.config, self.train.seq_len)
+        vocabulary_setting = "--vocab-size"
+        if isinstance(self.model, Architecture):
+            require_context(self.model.make_config(), self.train.seq_len)
+            vocabulary_setting = "the architecture's vocab_size"
         if self.corpus.largest_id >= self.model.vocab_size:
             raise InputError(
                 f"{self.corpus.name} holds the token id {self.corpus.largest_id}, outside the vocabulary of "
-                f"{self.model.vocab_size}. Check --vocab-size, --tokenizer and --token-dtype."
+                f"{self.model.vocab_size}. Check {vocabulary_setting}, --tokenizer and --token-dtype."
             )
 
 

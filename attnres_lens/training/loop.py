@@ -8,16 +8,16 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import nn
 from tqdm.auto import tqdm
 
 from attnres_lens.errors import InputError
 from attnres_lens.hooks.recording.recorder import Recorder
 from attnres_lens.models import Transformer
-from attnres_lens.training.config import TrainConfig
+from attnres_lens.training.architecture import Architecture
 from attnres_lens.training.job import TrainingJob
 from attnres_lens.training.norm_damping import warn_of_damping
+from attnres_lens.training.objective import Objective
 from attnres_lens.training.state import restore_state, save_state
 from attnres_lens.training.tokens import TokenSequence
 
@@ -55,7 +55,11 @@ def train(
     first_step = restore_state(job.out, model, optimizer) if resume else 0
     if rank == 0 and first_step == 0 and isinstance(model, Transformer):
         warn_of_damping(model, held_out[: min(PROBE_SEQUENCES, config.batch_size), :-1])
-    parallel_model = nn.parallel.DistributedDataParallel(model) if n_ranks > 1 else model
+    objective = Objective(job, model, device)
+    parallel_model = model
+    if n_ranks > 1:
+        may_skip_weights = isinstance(job.model, Architecture)
+        parallel_model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=may_skip_weights)
 
     held_out_loss = None
     with (
@@ -76,25 +80,22 @@ def train(
                 recorder.flush()
                 save_state(job.out, step, partial(job.save_model, model), optimizer)
             if rank == 0 and (is_last or step % config.every == 0):
-                held_out_loss = _mean_loss(model, held_out, config.batch_size)
+                held_out_loss = objective.mean_loss(model, held_out)
                 recorder.log(step, held_out_loss=held_out_loss)
                 progress.set_postfix_str(f"held-out loss {held_out_loss:.3f}")
 
             batch = torch.from_numpy(tokens.random_windows(config.batch_size, window, config.seed, step))
             own_share = batch.chunk(n_ranks)[rank].to(device)
             with recorder.step(step, tokens_seen=step * config.batch_size * config.seq_len, force=is_last):
-                loss = batch_loss(parallel_model, own_share, config)
-                loss.backward()
-                if n_ranks > 1:
-                    loss = loss.detach() / n_ranks
-                    dist.all_reduce(loss)
-                recorder.log(step, loss=loss)  # inside the step, where all ranks can agree that it is a spike
+                scalars = objective.backward(parallel_model, own_share)
+                recorder.log(step, **scalars)  # inside the step, where all ranks can agree that the loss is a spike
             grad_norm = nn.utils.clip_grad_norm_(model.parameters(), config.clip)
             recorder.log(step, lr=_learning_rate(config.lr, config.steps, step), grad_norm=grad_norm)
             if not is_last:
                 for group in optimizer.param_groups:
                     group["lr"] = _learning_rate(group["peak_lr"], config.steps, step)
                 optimizer.step()
+                objective.balance()
                 progress.update()
             optimizer.zero_grad()
             yield held_out_loss
@@ -118,25 +119,6 @@ def _make_recorder(job: TrainingJob, model: nn.Module, held_out_tokens: TokenSeq
         tokenizer=job.corpus.tokenizer,
         tokens=SOLVED_TOKENS,
     )
-
-
-def batch_loss(model: nn.Module, windows: Tensor, config: TrainConfig) -> Tensor:
-    """Return the model's mean next-token loss on `windows`, under autocast if `config` asks for bfloat16."""
-    with torch.autocast(windows.device.type, torch.bfloat16, enabled=config.bfloat16):
-        return _token_losses(model, windows).mean()
-
-
-@torch.no_grad()
-def _mean_loss(model: nn.Module, windows: Tensor, batch_size: int) -> float:
-    losses = [_token_losses(model, batch) for batch in windows.split(batch_size)]
-    return float(torch.cat(losses).mean())
-
-
-def _token_losses(model: nn.Module, windows: Tensor) -> Tensor:
-    inputs, targets = windows[:, :-1], windows[:, 1:]
-    output = model(inputs)
-    logits = getattr(output, "logits", output)
-    return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
 
 
 def _learning_rate(peak: float, steps: int, step: int) -> float:

@@ -1,5 +1,6 @@
 """Reading a study's TOML file, and spelling it out as one trial for each run."""
 
+import json
 import math
 import os
 import re
@@ -14,7 +15,7 @@ from attnres_lens.errors import InputError, NotFoundError
 from attnres_lens.models.config import ModelConfig
 from attnres_lens.studies.design import PAPER_NUMBERS, Against, Design
 from attnres_lens.text import read_text
-from attnres_lens.training.config import STANDARD_LIBRARY, DataConfig, TrainConfig
+from attnres_lens.training.config import STANDARD_LIBRARY, ArchitectureConfig, DataConfig, TrainConfig
 from attnres_lens.training.toml_tables import TableSchema
 
 SHIPPED = Path(__file__).parent / "shipped"
@@ -24,7 +25,10 @@ MAX_NAME_BYTES = 200
 _MODEL_TYPES = get_type_hints(ModelConfig)
 _TRAIN_TYPES = get_type_hints(TrainConfig)
 _DATA_TYPES = get_type_hints(DataConfig)
-_SETTINGS = TableSchema({name: kind for name, kind in (_MODEL_TYPES | _TRAIN_TYPES).items() if name != "seed"})
+_ARCHITECTURE_TYPES = get_type_hints(ArchitectureConfig) | {"architecture": str | dict}
+_SETTINGS = TableSchema(
+    {name: kind for name, kind in (_MODEL_TYPES | _TRAIN_TYPES | _ARCHITECTURE_TYPES).items() if name != "seed"}
+)
 _TOP_LEVEL = TableSchema(
     {"name": str, "data": str, "seeds": list, "against": Against, **_DATA_TYPES}
     | {"settings": dict, "arms": dict, "grid": dict, "paper": dict}
@@ -42,6 +46,8 @@ class Trial:
     point: str
     model: ModelConfig
     train: TrainConfig
+    architecture: ArchitectureConfig
+    """If it names a configuration, `model` gives only the residual and the block size."""
 
     @property
     def name(self) -> str:
@@ -113,7 +119,7 @@ def _parse(content: dict[str, Any], path: Path, data: str | None) -> Study:
 
     shared_settings = _checked_settings(content.get("settings", {}), "in [settings]")
     arms, *grid = _axes(content)
-    trials = _trials(arms, grid, shared_settings, seeds)
+    trials = _trials(arms, grid, shared_settings, seeds, path.parent)
     points = tuple(dict.fromkeys(trial.point for trial in trials))
     paper = _checked_paper(content.get("paper", {}), arms)
     design = Design(tuple(arms), points, tuple(seeds), content.get("against", "arm"), paper)
@@ -179,7 +185,9 @@ def _checked_paper(table: dict[str, Any], arms: Collection[str]) -> dict[str, di
     return table
 
 
-def _trials(arms: GridAxis, grid: list[GridAxis], shared_settings: dict[str, Any], seeds: list[int]) -> list[Trial]:
+def _trials(
+    arms: GridAxis, grid: list[GridAxis], shared_settings: dict[str, Any], seeds: list[int], folder: Path
+) -> list[Trial]:
     n_runs = len(arms) * math.prod(len(axis) for axis in grid) * len(seeds)
     if n_runs > MAX_RUNS:
         raise InputError(f"The grid has {n_runs:,} runs, and the limit is {MAX_RUNS:,}. Split the study.")
@@ -188,12 +196,14 @@ def _trials(arms: GridAxis, grid: list[GridAxis], shared_settings: dict[str, Any
         point = ", ".join(labels)
         point_settings = [axis[label] for axis, label in zip(grid, labels, strict=True)]
         for arm, seed in product(arms, seeds):
-            trials.append(_trial(arm, point, shared_settings | {"seed": seed}, [arms[arm], *point_settings]))
+            trials.append(_trial(arm, point, shared_settings | {"seed": seed}, [arms[arm], *point_settings], folder))
     _require_distinct_names(trials)
     return trials
 
 
-def _trial(arm: str, point: str, shared_settings: dict[str, Any], own_tables: Sequence[dict[str, Any]]) -> Trial:
+def _trial(
+    arm: str, point: str, shared_settings: dict[str, Any], own_tables: Sequence[dict[str, Any]], folder: Path
+) -> Trial:
     """Make a trial. Its arm and its point may replace shared settings, but not each other's."""
     description = f"{arm!r} at {point!r}" if point else repr(arm)
     own_settings: dict[str, Any] = {}
@@ -203,12 +213,26 @@ def _trial(arm: str, point: str, shared_settings: dict[str, Any], own_tables: Se
             raise InputError(f"{description} is given {min(repeated)} twice, by its arm or the grid. Keep one.")
         own_settings |= table
     settings = shared_settings | own_settings
+    if "architecture" in settings:
+        settings["architecture"] = _architecture_source(
+            shared_settings.get("architecture"), settings["architecture"], folder
+        )
     try:
         model = ModelConfig(**_subset(settings, _MODEL_TYPES))
         train = TrainConfig(**_subset(settings, _TRAIN_TYPES))
+        architecture = ArchitectureConfig(**_subset(settings, _ARCHITECTURE_TYPES))
+        architecture.check_scheme(model.residual, given=_subset(settings, _MODEL_TYPES))
     except InputError as error:
         raise InputError(f"{description} is impossible. {error}") from None
-    return Trial(arm, point, model, train)
+    return Trial(arm, point, model, train, architecture)
+
+
+def _architecture_source(shared: str | dict | None, own: str | dict, folder: Path) -> str:
+    """Return a trial's architecture as `train` takes it. A table of its own adds to a shared table."""
+    if isinstance(own, dict):
+        return json.dumps(shared | own if isinstance(shared, dict) else own, default=str)
+    path = folder / Path(own).expanduser()
+    return str(path) if os.path.exists(path) else own  # noqa: PTH110  # Path.exists raises for a long name
 
 
 def _require_distinct_names(trials: list[Trial]) -> None:

@@ -15,9 +15,11 @@ from attnres_lens.errors import InputError, OccupiedError
 from attnres_lens.models import ModelConfig, Transformer
 from attnres_lens.schema import listed
 from attnres_lens.store import is_run
+from attnres_lens.training.architecture import Architecture
 from attnres_lens.training.data import Corpus
 from attnres_lens.training.job import TrainingJob, with_vocabulary
-from attnres_lens.training.loop import batch_loss, train
+from attnres_lens.training.loop import train
+from attnres_lens.training.objective import Objective
 from attnres_lens.training.study import Study, Trial
 
 TIMING_SECONDS = 15.0
@@ -55,7 +57,9 @@ def jobs_of(study: Study, folder: Path, shard: slice) -> list[TrainingJob]:
 
 
 def _job(study: Study, trial: Trial, corpus: Corpus, folder: Path) -> TrainingJob:
-    model = with_vocabulary(trial.model, corpus)
+    model: ModelConfig | Architecture = with_vocabulary(trial.model, corpus)
+    if trial.architecture.architecture is not None:
+        model = Architecture.read(trial.architecture, trial.model, corpus)
     parameters = count_parameters(model)
     tokens = trial.train.steps * trial.train.batch_size * trial.train.seq_len
     notes = {"study": study.name, "arm": trial.arm, "point": trial.point, "design": asdict(study.design)}
@@ -64,11 +68,13 @@ def _job(study: Study, trial: Trial, corpus: Corpus, folder: Path) -> TrainingJo
 
 
 @cache
-def count_parameters(config: ModelConfig) -> int:
+def count_parameters(config: ModelConfig | Architecture) -> int:
     """Count a model's parameters without the input embedding, which is looked up and not multiplied.
 
-    The output head counts, even if it is tied to the embedding.
+    The output head counts, even if it is tied to the embedding. Of routed experts, only those that a token uses count.
     """
+    if isinstance(config, Architecture):
+        return config.count_parameters()
     with torch.device("meta"):
         model = Transformer(replace(config, tie_embeddings=False))
     return sum(parameter.numel() for parameter in model.parameters()) - model.embed.weight.numel()
@@ -137,9 +143,10 @@ def _time_a_step(job: TrainingJob, device: torch.device) -> float:
     batch = torch.from_numpy(windows).to(device)
     model = job.make_model(device)
     optimizer = job.make_optimizer(model)
+    objective = Objective(job, model, device)
     for _ in range(2):  # the first step warms up
         start = time.perf_counter()
-        batch_loss(model, batch, config).backward()
+        objective.backward(model, batch)
         optimizer.step()
         optimizer.zero_grad()
         if device.type != "cpu":

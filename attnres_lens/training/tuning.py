@@ -1,18 +1,13 @@
 """Retrofitting a pretrained Hugging Face model so that the training loop can tune it."""
 
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from attnres_lens.errors import InputError
 from attnres_lens.loading import load_model
 from attnres_lens.models import ModelConfig
-from attnres_lens.models.checkpoint import new_checkpoint_folder
 from attnres_lens.retrofitting.handle import Retrofit, retrofit
 from attnres_lens.training.config import RetrofitConfig
-
-QUERIES_FILE = "queries.safetensors"
 
 
 @dataclass(frozen=True)
@@ -60,22 +55,3 @@ class Tuning:
             settings["pretrained_lr"] = self.config.pretrained_lr
         settings["block_size"] = self.handle.settings["block_size"]
         return settings
-
-    def require_context(self, seq_len: int) -> None:
-        """Raise an `InputError` if sequences of `seq_len` tokens are longer than the model's context."""
-        context = getattr(self.model.config, "max_position_embeddings", None)
-        if isinstance(context, int) and 0 < context < seq_len:
-            raise InputError(f"The model's context is {context} tokens, so --seq-len cannot be {seq_len}.")
-
-    def save(self, path: Path, extras: Mapping[str, bytes]) -> None:
-        """Write a Hugging Face folder that `load_model` restores, with a file of the queries alone in it.
-
-        Args:
-            path: The new folder, which appears whole or not at all.
-            extras: The contents of further files to put in the folder, by their names.
-        """
-        with new_checkpoint_folder(path, extras) as draft:
-            self.model.save_pretrained(draft)
-            if getattr(self.model, "tokenizer", None) is not None:
-                self.model.tokenizer.save_pretrained(draft)
-            self.handle.save(draft / QUERIES_FILE)

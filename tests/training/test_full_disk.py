@@ -1,6 +1,7 @@
 """A disk that fills while a checkpoint is saved. A limit on the size of files stands in for it."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 from oracles import assert_same_weights, gpt2, ours
@@ -8,6 +9,7 @@ from oracles import assert_same_weights, gpt2, ours
 import attnres_lens as al
 from attnres_lens.models import ModelConfig, save_checkpoint
 from attnres_lens.training.config import RetrofitConfig
+from attnres_lens.training.hugging_face import save_folder
 from attnres_lens.training.tuning import Tuning
 
 resource = pytest.importorskip("resource")
@@ -35,7 +37,7 @@ def test_a_full_disk_is_named_and_earlier_checkpoints_stay_whole(tmp_path, capsy
     else:
         gpt2().save_pretrained(tmp_path / "base")
         tuning = Tuning.load(RetrofitConfig(retrofit=str(tmp_path / "base")), ModelConfig())
-        model, save = tuning.model, tuning.save
+        model, save = tuning.model, partial(save_folder, tuning.model)
     folder = tmp_path / "checkpoints"
     save(folder / "checkpoint-1", MOMENTS)
     with pytest.raises(al.StoreError, match=r"Cannot save .*checkpoint-2: .*too large"), files_of_at_most(room):

@@ -88,4 +88,5 @@ def test_the_arms_of_the_demo_start_with_one_loss(tmp_path):
 
 def test_the_example_runs_and_the_shipped_studies_have_a_fair_eps():
     for file in [Path(__file__).parents[2] / "examples/example_runs.toml", *SHIPPED.glob("*.toml")]:
-        assert {trial.model.norm_eps for trial in read_study(str(file)).trials} == {1e-12}, file
+        ours = [trial.model for trial in read_study(str(file)).trials if trial.architecture.architecture is None]
+        assert all(model.norm_eps == 1e-12 for model in ours), file
