@@ -140,15 +140,15 @@ def _incident(view: PageContext, name: str, incident: Incident, can_close: bool)
         markup.note(" ".join(incident.sentences), "warning", lead=Cell(name, dot=view.colors[name]))
         data = partial(tables.around_step, {name: run}, incident.step, AROUND)
         # Each spike has a chart of its own, or it would open with the zoom of the one before.
-        chart(f"spike-{incident.step}", partial(_evidence, {name: run}, incident.step), data)
+        chart(f"spike-{incident.step}", partial(_evidence, {name: run}, incident.step, view.colors[name]), data)
     if is_watched:
         with card("batch", sections.BATCH):
             _batch(run, incident)
 
 
-def _evidence(run: Runs, middle: int) -> go.Figure:
+def _evidence(run: Runs, middle: int, color: str) -> go.Figure:
     """Draw a spike. Unlike the slider's `step`, its middle may come before the run's first record."""
-    return plot.spike(run, middle, around=AROUND)
+    return plot.spike(run, middle, around=AROUND).update_traces(line={"color": color}, selector={"type": "scatter"})
 
 
 def _batch(run: xr.DataTree, incident: Incident) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import xarray as xr
 
 from attnres_lens.analysis.evaluation import DOCUMENTS_FOR_A_BAND
+from attnres_lens.analysis.joining import against_each_other
 from attnres_lens.analysis.selection import Data, Run, by_name, group, is_one_look, load, record_at
 from attnres_lens.errors import InputError
 from attnres_lens.schema import ABLATION_PREFIX, listed
@@ -91,5 +92,5 @@ def text_caveat(results: Mapping[str, xr.Dataset]) -> str:
     groups = by_text(results)
     if len(groups) < 2:
         return ""
-    sides = " against ".join(map(listed, groups))
+    sides = against_each_other(groups)
     return f"These were made on different texts, or with different tokenizers, so their sizes do not compare: {sides}."

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from attnres_lens.errors import InputError, LensWarning
 from attnres_lens.schema import listed
 
 OTHER_TEXT = "on different text"
+MOST_NAMED = 4
 
 
 def _text(attrs: Mapping[str, Any]) -> Any:
@@ -51,7 +52,15 @@ def _unlike(runs: Mapping[str, Run]) -> Iterator[str]:
             if read(attrs) is not None:
                 sides.setdefault(repr(read(attrs)), []).append(name)
         if len(sides) > 1 and not (way == OTHER_TEXT and _compare_corpora(measured.values())):
-            yield f"These runs were measured {way}: {' against '.join(map(listed, sides.values()))}."
+            yield f"These runs were measured {way}: {against_each_other(list(sides.values()))}."
+
+
+def against_each_other(sides: Sequence[Sequence[str]]) -> str:
+    """Return groups of runs for a sentence. A large group that outnumbers the others is the norm, so it is counted."""
+    largest = max(sides, key=len)
+    is_norm = len(largest) > MOST_NAMED and sum(len(side) == len(largest) for side in sides) == 1
+    counted = f"{largest[0]} and {len(largest) - 1} others"
+    return " against ".join(counted if is_norm and side is largest else listed(side) for side in sides)
 
 
 def _compare_corpora(measured: Collection[Mapping[str, Any]]) -> bool:

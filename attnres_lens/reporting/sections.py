@@ -41,9 +41,7 @@ EVIDENCE = Section(
     "A blue cell is a part whose gradient or update is far above its own level before. Weights that are to blame jump "
     "first, and the loss follows a step later. A red frame marks the part in which it began.",
 )
-EVIDENCE_OF_LOSS = Section(
-    "The steps around it", "This run did not watch every step, so it has only the loss. Record with `spikes=True`."
-)
+EVIDENCE_OF_LOSS = Section("The steps around it", "This run did not watch every step, so it has only the loss.")
 BATCH = Section("Its batch", "The sequences with the highest loss, from a replay before the optimizer moved.")
 EVERY_STEP = Section(
     "Every step",
@@ -116,7 +114,7 @@ GEOMETRY = {
 }
 OUTLIERS = Section(
     "Outliers",
-    "Above, each token's largest value. Below, its kurtosis over channels, which is 3 for normal values and nears the "
+    "Each token's largest value, and its kurtosis over channels, which is 3 for normal values and nears the "
     "width if one channel dominates.",
 )
 MASSIVE = Section(

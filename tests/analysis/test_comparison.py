@@ -215,3 +215,11 @@ def test_the_scorecard_cannot_tell_from_runs_that_do_not_compare(records):
     assert verdicts(untrained) == ["cannot tell"] * 6
     with pytest.raises(al.InputError, match="AttnRes run"):
         scorecard(standard)
+
+
+def test_a_caveat_names_the_odd_runs_and_counts_the_rest():
+    def on(text):
+        return xr.Dataset(attrs={"measurement": {}, "data": {"digest": text}})
+
+    runs = {"odd": on("other")} | {f"run{number}": on("same") for number in range(9)}
+    assert caveats(runs) == ["These runs were measured on different text: odd against run0 and 8 others."]
