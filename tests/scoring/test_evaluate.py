@@ -8,6 +8,7 @@ import random
 import sys
 from functools import partial
 
+import architectures
 import numpy as np
 import pytest
 import torch
@@ -337,3 +338,16 @@ def test_the_command_reads_text_as_train_did_and_stores_the_scores(tmp_path, mon
     assert main([*command, "--run", "runs/a.zarr", "--dtype", "bfloat16"]) == 2
     printed = capsys.readouterr()
     assert "in the same dtype" in printed.err and "bits_per_byte" not in printed.out
+
+
+@pytest.mark.filterwarnings("default::attnres_lens.LensWarning")
+def test_a_checkpoint_of_another_architecture_is_scored_on_bytes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(architectures.command(architectures.KIMI | {"vocab_size": 300}, "--out=runs/kimi.zarr")) == 0
+    task = str(write_task(tmp_path, "text", documents=[{"text": "Öl für 猫, and a dog."}, {"text": "So."}]))
+    assert main(["evaluate", "runs/kimi.checkpoints", "--tasks", task, "--run", "runs/kimi.zarr"]) == 0
+    model = al.load_model("runs/kimi.checkpoints/checkpoint-4")
+    texts = [as_bytes("Öl für 猫, and a dog."), as_bytes("So.")]
+    nats = -sum(loglikelihood(model, [10], text, 16) for text in texts) / sum(map(len, texts))
+    stored = al.analysis.score_table(al.open_runs("runs"))["kimi"].xs("bits_per_byte", level="metric").iloc[0]
+    assert stored[["value", "step"]].tolist() == pytest.approx([nats / math.log(2), 4], rel=1e-5)
