@@ -213,20 +213,17 @@ def named_as(wiring: Wiring, stored: Mapping[str, Any]) -> Wiring:
 
     A later release may find better names for a model's sublayers, and a resumed run must keep those that it has.
     """
-    rows = [*wiring.readers, *wiring.sources]
-    old_rows = [*stored.get("reads", ()), *stored.get("writes", ())]
-    places = [(row.module, row.side, row.call) for row in rows]
-    if places != [(row["module"], row["side"], row["call"]) for row in old_rows]:
+    old_reads, old_writes = stored.get("reads", ()), stored.get("writes", ())
+    places = [(row.module, row.side, row.call) for row in (*wiring.readers, *wiring.sources)]
+    if places != [(row["module"], row["side"], row["call"]) for row in (*old_reads, *old_writes)]:
         return wiring
-    renamed = [replace(row, name=old["name"]) for row, old in zip(rows, old_rows, strict=True)]
-    readers, sources = renamed[: len(wiring.readers)], renamed[len(wiring.readers) :]
-    old_name = {source.name: old.name for source, old in zip(wiring.sources, sources, strict=True)}
-    return replace(wiring, reads=[_with_sources_renamed(reader, old_name) for reader in readers], writes=sources)
-
-
-def _with_sources_renamed(reader: Any, new_name: Mapping[str, str]) -> Reader:
-    carries = tuple((new_name.get(start, start), *steps) for start, *steps in reader.carries)
-    return replace(reader, newest=new_name.get(reader.newest), carries=carries)
+    old_name = {source.name: old["name"] for source, old in zip(wiring.sources, old_writes, strict=True)}
+    readers = []
+    for reader, old in zip(wiring.readers, old_reads, strict=True):
+        carries = tuple((old_name.get(start, start), *steps) for start, *steps in reader.carries)
+        newest = reader.newest and old_name.get(reader.newest)
+        readers.append(replace(reader, name=old["name"], newest=newest, carries=carries))
+    return replace(wiring, reads=readers, writes=[replace(row, name=old_name[row.name]) for row in wiring.sources])
 
 
 def _settings(row: Tap | Wiring) -> Iterator[str]:
