@@ -58,7 +58,7 @@ def spike(data: Data, step: int | None = None, *, around: int = 30) -> go.Figure
     panels = {}
     if rows is not None:
         usual = rows if calm is None else calm
-        panels = {key: _over_level(rows[key].load(), usual[key].values) for key in TITLES}
+        panels = {key: _over_level(rows[key].load(), usual[key].values.T) for key in TITLES}
     where = _origin(run, curve, step)
     title = theme.heading("loss") + f" · {theme.literal(name)} · step {step:,}{_verdict_note(where)}"
     grid = _draw(title, None if curve is None else _cut(curve, first, last), panels, "over its level before")
@@ -172,15 +172,21 @@ def _median_of_known(table: np.ndarray) -> np.ndarray:
 
 
 def _over_level(values: xr.DataArray, usual: np.ndarray) -> xr.DataArray:
+    """Divide by the median of `usual`, as [..., part, step], without its zeros.
+
+    As in the verdict, a part that stood still throughout is measured against the level of the others.
+    """
+    level = _median_of_known(np.where(usual > 0, usual, np.nan))
+    stood_still = (usual == 0).all(axis=-1)
+    level = np.where(stood_still, _median_of_known(level)[..., None], level)
     with np.errstate(all="ignore"):
-        return values.copy(data=values.values / _median_of_known(usual.T))
+        return values.copy(data=values.values / level)
 
 
 def _over_moving_level(values: xr.DataArray) -> xr.DataArray:
     padded = np.pad(values.values[:-1], ((LEVEL_WINDOW, 0), (0, 0)), constant_values=np.nan)
     earlier = np.lib.stride_tricks.sliding_window_view(padded, LEVEL_WINDOW, axis=0)
-    with np.errstate(all="ignore"):
-        return values.copy(data=values.values / _median_of_known(earlier))
+    return _over_level(values, earlier)
 
 
 def _scale() -> scales.ColorScale:

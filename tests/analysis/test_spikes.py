@@ -207,6 +207,15 @@ def test_the_figure_shows_each_part_against_its_own_level():
     assert len(al.plot.spike(run_with(with_spike([3]), watched=False)).data) == 1
 
 
+def test_the_figure_sets_a_part_that_stood_still_against_the_others():
+    run = run_with(with_spike([3, 2]))
+    updates = run["steps"]["update_ratio"]
+    updates.values[:] = 1e-3
+    updates.loc[{"part": "mlp.0"}] = np.where(np.arange(N) == 199, 5e-2, 0)
+    drawn = al.plot.spike(run).data[2]
+    assert drawn.customdata[list(drawn.y).index("mlp.0")] == pytest.approx(np.where(drawn.x == 199, 50, 0))
+
+
 def test_figures_and_records_that_cannot_be_had_are_refused():
     calm = run_with(falling_loss(), watched=False)
     for call, message in [
