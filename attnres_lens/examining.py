@@ -17,7 +17,7 @@ from attnres_lens.hooks.measure import provenance
 from attnres_lens.hooks.measure.documents import Documents
 from attnres_lens.hooks.measure.options import MeasureOptions
 from attnres_lens.store import Location, RunWriter, StorageOptions, open_run, reached, save_ablation
-from attnres_lens.store.root import plain
+from attnres_lens.store.fingerprints import is_same_model
 
 
 def add_audit(
@@ -99,9 +99,6 @@ def add_lens(
 
 
 def _require_model_of_run(model: nn.Module, attrs: dict[Any, Any], path: Location) -> None:
-    given, recorded = provenance.describe(unwrap(model), MeasureOptions(), {})["model"], attrs.get("model", {})
-    is_same = given["architecture"] == recorded.get("architecture")
-    if "residual" in given["config"]:  # our schemes may share their parameters' shapes
-        is_same = is_same and plain(given["config"]) == recorded["config"]
-    if not is_same:
+    given = provenance.describe(unwrap(model), MeasureOptions(), {})["model"]
+    if not is_same_model(given, attrs.get("model", {})):
         raise InputError(f"This is another model than that of {path}.")

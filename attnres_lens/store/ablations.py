@@ -5,7 +5,7 @@ import xarray as xr
 from attnres_lens.errors import InputError, OccupiedError, require_count
 from attnres_lens.files import PathLike
 from attnres_lens.schema import ABLATION_PREFIX, listed
-from attnres_lens.store.fingerprints import steps_with_weights
+from attnres_lens.store.fingerprints import is_same_model, latest_matching_step, steps_with_weights
 from attnres_lens.store.layout import RunLayout
 from attnres_lens.store.locations import Location, StorageOptions, reached
 from attnres_lens.store.reading import open_committed
@@ -30,8 +30,8 @@ def save_ablation(
     Args:
         result: What `ablate` returned.
         path: An existing run that nobody is writing.
-        step: The step whose weights were ablated. By default it is the latest step that has those weights, which may
-            be the end of the training. If the run has no fingerprints to tell by, it is the last recorded step.
+        step: The step whose weights were ablated. By default it is the latest recorded step that has those weights,
+            or else the end of the training. Without fingerprints to tell by, it is the last recorded step.
         replace: Store it even if the run has this kind of ablation at that step or a later one. The old ones are
             first copied to the folder `.set-aside` beside the run.
         storage_options: For a URL: what fsspec needs to reach it, such as keys. They are never stored or shown.
@@ -65,14 +65,14 @@ def _step_of(result: xr.Dataset, run: xr.DataTree, step: int | None, path: Locat
     if step is not None and step not in has_weights:
         raise InputError(f"{path} has no record at step {step}; its steps are {listed(sorted(has_weights))}.")
     _require_same_model(result, run, path)
-    matching = sorted(candidate for candidate, verdict in has_weights.items() if verdict)
+    best = latest_matching_step(run, has_weights)
     if step is None:
-        step = max(matching or has_weights)
+        step = max(has_weights) if best is None else best
     if has_weights[step] is not False:
         return step
-    if matching:
+    if best is not None:
         raise InputError(
-            f"This ablation is of other weights than {path} has at step {step}. They are those of step {matching[-1]}."
+            f"This ablation is of other weights than {path} has at step {step}. They are those of step {best}."
         )
     raise InputError(
         f"This ablation is of other weights than {path} is known to have at any step. Ablate the model as it was at "
@@ -81,11 +81,7 @@ def _step_of(result: xr.Dataset, run: xr.DataTree, step: int | None, path: Locat
 
 
 def _require_same_model(result: xr.Dataset, run: xr.DataTree, path: Location) -> None:
-    ablated, recorded = result.attrs["model"], run.attrs["model"]
-    is_same = ablated["architecture"] == recorded["architecture"]
-    # Our schemes may share their parameters' shapes. Other people's configurations change in ways that do not matter.
-    if "residual" in ablated["config"]:
-        is_same &= ablated["config"] == recorded["config"]
+    is_same = is_same_model(result.attrs["model"], run.attrs["model"])
     if "depth" in run.children:
         is_same &= result.attrs["blocks"] == run["depth"].coords["source_block"].values.tolist()
     if not is_same:

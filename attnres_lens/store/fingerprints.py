@@ -8,6 +8,7 @@ from typing import Any
 import xarray as xr
 
 from attnres_lens.errors import LensWarning
+from attnres_lens.store.root import plain
 from attnres_lens.store.writer import RunWriter
 
 
@@ -36,6 +37,27 @@ def steps_with_weights(run: xr.DataTree, fingerprints: Mapping[str, Any]) -> dic
     if final and fingerprints.get("sample_fingerprint") and verdicts.get(final["step"]) is None:
         verdicts[final["step"]] = _agree(final["sample_fingerprint"], fingerprints["sample_fingerprint"])
     return verdicts
+
+
+def latest_matching_step(run: xr.DataTree, has_weights: Mapping[int, bool | None]) -> int | None:
+    """Return the latest recorded step that has the weights, or else the end of the training if that has them.
+
+    A loop may end with a record and no update. Its ending then repeats that record's weights under the next step.
+    """
+    matching = {step for step, verdict in has_weights.items() if verdict}
+    recorded = run["depth"].coords["step"].values.tolist() if "depth" in run.children else ()
+    return max(matching.intersection(recorded) or matching, default=None)
+
+
+def is_same_model(given: Mapping[str, Any], recorded: Mapping[str, Any]) -> bool:
+    """Return whether two descriptions of a model, as in a record's attribute `model`, are of the same one.
+
+    Our schemes can have the same parameters, so their settings count too. Other people's drift harmlessly.
+    """
+    if given["architecture"] != recorded.get("architecture"):
+        return False
+    settings = given["config"].keys() & recorded["config"].keys() if "residual" in given["config"] else set()
+    return all(plain(given["config"][name]) == recorded["config"][name] for name in settings)
 
 
 def report_identical(writer: RunWriter, fingerprints: Mapping[int, str]) -> None:

@@ -10,7 +10,7 @@ from attnres_lens.errors import InputError, OccupiedError, require_count
 from attnres_lens.files import PathLike
 from attnres_lens.schema import listed
 from attnres_lens.score_schema import SCORES_PREFIX, are_scores, by_task
-from attnres_lens.store.fingerprints import steps_with_weights
+from attnres_lens.store.fingerprints import is_same_model, latest_matching_step, steps_with_weights
 from attnres_lens.store.locations import Location, StorageOptions, reached
 from attnres_lens.store.reading import open_committed
 from attnres_lens.store.root import read_snapshot
@@ -82,17 +82,14 @@ def step_of_model(about: Mapping[str, Any], run: xr.DataTree, step: int | None) 
     has_weights = steps_with_weights(run, about)
     if not has_weights:
         raise InputError(f"{path} has no record that scores could belong to.")
-    if not _is_same_model(about["model"], run.attrs["model"]):
+    if not is_same_model(about["model"], run.attrs["model"]):
         raise InputError(f"The scored model is another than that of {path}.")
-    matching = [candidate for candidate, verdict in has_weights.items() if verdict]
-    # `train` ends with a record and no update, so its ending repeats the last record's weights under the next step.
-    recorded = set(matching) & set(run["depth"].coords["step"].values.tolist() if "depth" in run.children else ())
-    best = max(recorded or matching, default=None)
+    best = latest_matching_step(run, has_weights)
     if step is None and best is not None:
         return best
     if step is not None and has_weights.get(step, False) is not False:
         return step
-    if matching:
+    if best is not None:
         raise InputError(f"The scored weights are not those of step {step} of {path}, but of step {best}.")
     if None in has_weights.values():
         unknown = sorted(candidate for candidate, verdict in has_weights.items() if verdict is None)
@@ -101,14 +98,6 @@ def step_of_model(about: Mapping[str, Any], run: xr.DataTree, step: int | None) 
         f"{path} is not known to have had the scored weights at any step. Score the model as it was at a recorded "
         "step or at the end of its training, in the same dtype; or capture it into a run of its own."
     )
-
-
-def _is_same_model(scored: Mapping[str, Any], recorded: Mapping[str, Any]) -> bool:
-    """Our schemes can have the same parameters, so their settings count too. Other people's drift harmlessly."""
-    is_ours = "residual" in scored["config"]
-    settings = scored["config"].keys() & recorded["config"].keys() if is_ours else set()
-    has_same_settings = all(scored["config"][name] == recorded["config"][name] for name in settings)
-    return scored["architecture"] == recorded["architecture"] and has_same_settings
 
 
 def _group_of(row: xr.Dataset) -> str:

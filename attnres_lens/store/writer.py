@@ -13,6 +13,7 @@ import xarray as xr
 from attnres_lens.errors import InputError, OccupiedError, StoreError, require_count
 from attnres_lens.files import PathLike
 from attnres_lens.schema import ABLATION_PREFIX
+from attnres_lens.score_schema import SCORES_PREFIX
 from attnres_lens.store import root
 from attnres_lens.store.array import blank, committed_arrays
 from attnres_lens.store.layout import RunLayout
@@ -27,6 +28,9 @@ from attnres_lens.store.table import Table
 
 #: Rows that are set aside are copied in pieces of about this size.
 COPY_BYTES = 2**26
+
+#: Groups with these prefixes are added after the training, and tell of the weights at one of its steps.
+OF_WEIGHTS = (ABLATION_PREFIX, SCORES_PREFIX)
 
 
 class RunWriter:
@@ -75,8 +79,8 @@ class RunWriter:
             self.attrs = snapshot.attrs
             self._earlier_final_weights = self.attrs.get("final_weights")
             self.roll_back()
-            # An ablation of a step is of the weights that a training from that step starts with.
-            last_steps = [table.last_step - name.startswith(ABLATION_PREFIX) for name, table in self._tables.items()]
+            # An ablation or a score of a step is of the weights that a training from that step starts with.
+            last_steps = [table.last_step - name.startswith(OF_WEIGHTS) for name, table in self._tables.items()]
             self._last_step_at_opening = max(last_steps)
         except BaseException:
             self._lock.release()
@@ -201,7 +205,7 @@ class RunWriter:
         self._copy_aside(replaced, step, self.path.parent / shelf)
         for name in replaced:
             self._tables[name].resize(n_kept[name])
-            if name.startswith(ABLATION_PREFIX) and not n_kept[name]:
+            if name.startswith(OF_WEIGHTS) and not n_kept[name]:
                 del self._tables[name]
         self.attrs["rewinds"] += 1
         self.attrs["set_aside"] = [*self.attrs.get("set_aside", []), shelf]

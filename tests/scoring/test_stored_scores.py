@@ -59,6 +59,12 @@ def test_scores_go_to_the_step_of_their_weights_in_any_order(path):
     assert al.analysis.score_table(run, 12)["run"].iloc[0].tolist() == pytest.approx([0.25, sem(FEW), 10])
 
 
+def test_scores_of_the_final_weights_outlive_a_training_that_goes_on_from_them(path):
+    al.save_scores(planted(MANY, "end"), path)
+    with RunWriter(path, resume=True) as writer:
+        assert writer.holds_from(14) and not writer.holds_from(15)
+
+
 def test_replaced_scores_are_set_aside(path):
     al.save_scores(planted(FEW), path)
     with pytest.raises(al.OccupiedError, match="quiz at step 15 already"):

@@ -30,6 +30,14 @@ def test_an_ablation_goes_to_the_latest_step_with_its_weights(path):
     assert al.open_run(path).attrs["final_weights"] == ENDING
 
 
+def test_an_ending_without_an_update_leaves_the_ablation_at_the_last_record(path):
+    with RunWriter(path, resume=True) as writer:
+        writer.append(20, record(20, sample_fingerprint="last"))
+        writer.attrs["final_weights"] = {"step": 21, "sample_fingerprint": "last"}
+    al.save_ablation(ablation(1.0, sample_fingerprint="last"), path)
+    assert stored(path) == {20: 1}
+
+
 @pytest.mark.parametrize(("weights", "step", "cause"), [("other", None, "any step"), ("start", 10, "of step 5")])
 def test_weights_that_the_run_did_not_have_are_refused(path, weights, step, cause):
     before = files_in(path)
