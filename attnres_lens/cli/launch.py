@@ -71,7 +71,7 @@ def output_path(given: Path | None, default_name: str = "") -> Path:
 def example_runs() -> Path:
     """Unpack the runs that ship with the package, and return their folder, which lasts until this process ends.
 
-    They are 3 schemes under 3 seeds, and GPT-2.
+    They are 3 schemes under 3 seeds, a run with a planted loss spike, and GPT-2.
     """
     folder = tempfile.mkdtemp(prefix="attnres-lens-examples-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
