@@ -14,6 +14,7 @@ from attnres_lens.hooks.core.wiring import Reader, Source, Wiring
 from attnres_lens.models.config import ModelConfig
 from attnres_lens.models.generation import check_prompt, choose_tokens
 from attnres_lens.models.schemes.interface import Scheme, State
+from attnres_lens.models.schemes.one_token import for_decoding
 from attnres_lens.models.schemes.registry import SCHEMES
 from attnres_lens.models.sublayers import MLP, Attention, KVCache, Positions
 from attnres_lens.schema import EMBED, FINAL
@@ -145,7 +146,7 @@ class Transformer(HookedRootModule):
         chunk_size: int = 1024,
         on_logits: Callable[[Float[Tensor, "batch vocab"]], object] | None = None,
     ) -> Int[Tensor, "batch pos+new"]:
-        """Return the prompt followed by its continuation. This uses a KV cache, and AttnRes runs in two phases.
+        """Return the prompt followed by its continuation. This uses a KV cache. AttnRes reads prompts in two phases.
 
         Args:
             input_ids: The prompts.
@@ -163,12 +164,14 @@ class Transformer(HookedRootModule):
         require_count("chunk_size", chunk_size)
         ids = F.pad(input_ids, (0, max_new_tokens))
         mask = None if attention_mask is None else F.pad(attention_mask, (0, max_new_tokens), value=1)
-        scheme = self.scheme.for_inference()
+        prompt_scheme = self.scheme.for_inference()
+        token_scheme = for_decoding(prompt_scheme)
         cache = KVCache(capacity=ids.shape[1])
         for n_known in range(input_ids.shape[1], ids.shape[1]):
             while cache.length < n_known:
                 stop = min(n_known, cache.length + chunk_size)
                 mask_so_far = None if mask is None else mask[:, :stop]
+                scheme = token_scheme if stop - cache.length == 1 else prompt_scheme
                 features = self.features(ids[:, cache.length : stop], mask_so_far, scheme, cache)
                 cache.length = stop
             logits = self.head(features[:, -1])

@@ -1,7 +1,7 @@
 """The hooks that give each reader its depth attention in place of the model's own stream."""
 
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,7 +16,8 @@ from attnres_lens.hooks.core.calls import arguments, pick, swap
 from attnres_lens.hooks.core.model_state import in_backward
 from attnres_lens.hooks.core.wiring import Reader, Source
 from attnres_lens.models.schemes.attnres import DepthAttention
-from attnres_lens.models.schemes.interface import State
+from attnres_lens.models.schemes.interface import Scheme, State
+from attnres_lens.models.schemes.one_token import for_decoding
 
 
 @dataclass
@@ -24,6 +25,8 @@ class RewiredPass:
     """What the hooks know of one forward pass, from its first reader to its last."""
 
     embedding: Tensor
+    scheme: Scheme
+    """The depth attention, or its form for decoding."""
     state: State = field(default_factory=list)
     """The depth attention's own state."""
     waiting: list[Tensor] = field(default_factory=list)
@@ -68,25 +71,29 @@ class Rewiring:
         for index, reader in enumerate(self.readers):
             module = model.get_submodule(reader.module)
             yield module.register_forward_pre_hook(partial(self._read, index), with_kwargs=True, prepend=True)
-        for path, side in dict.fromkeys((source.module, source.side) for source in self.sources):
+        sources_at = defaultdict(list)
+        for source in self.sources:
+            sources_at[source.module, source.side].append(source)
+        for (path, side), sources in sources_at.items():
             module = model.get_submodule(path)
             register = module.register_forward_pre_hook if side == "input" else module.register_forward_hook
-            yield register(partial(self._write, path, side), with_kwargs=True)
+            yield register(partial(self._write, sources), with_kwargs=True)
 
     @torch.compiler.disable
     def _forget(self, *_: Any) -> None:
         self._replay = None
 
     @torch.compiler.disable
-    def _write(self, path: str, side: str, _module: nn.Module, args: tuple, kwargs: dict, output: Any = None) -> None:
-        """Keep the sources that are seen at this side of this module, until a reader needs them."""
+    def _write(self, sources: list[Source], _module: nn.Module, args: tuple, kwargs: dict, output: Any = None) -> None:
+        """Keep the `sources`, which are all seen at one side of one module, until a reader needs them."""
         current = self._flows.get(threading.get_ident())
         if current is None:
             return
+        path, side = sources[0].module, sources[0].side
         call = current.calls[path, side]
         current.calls[path, side] += 1
-        for source in self.sources:
-            if (source.module, source.side, source.call) == (path, side, call):
+        for source in sources:
+            if source.call == call:
                 tensor = pick(arguments(args, kwargs) if side == "input" else output, source.key)
                 assert tensor is not None
                 # It is copied, since some models add to a sublayer's output in place.
@@ -100,9 +107,9 @@ class Rewiring:
         stream = pick(arguments(args, kwargs), self.readers[index].key)
         assert stream is not None
         if in_backward() and self._replay is not None:
-            return swap((args, kwargs), stream, self._replay[index - 1]) if index else None
+            return _with_input(args, kwargs, stream, self._replay[index - 1]) if index else None
         if index == 0:
-            self._flows[thread] = RewiredPass(stream.clone())
+            self._flows[thread] = RewiredPass(stream.clone(), self._scheme_for(stream))
             self._replay = None
         if thread not in self._flows:
             if in_backward():
@@ -117,18 +124,28 @@ class Rewiring:
         except BaseException:
             self._flows.pop(thread, None)
             raise
-        return swap((args, kwargs), stream, mix)
+        return _with_input(args, kwargs, stream, mix)
+
+    def _scheme_for(self, embedding: Tensor) -> Scheme:
+        """Return the scheme for one pass. A form for decoding is made anew each time, since the queries may change."""
+        is_decoding = embedding.shape[1:-1] == (1,) and not torch.is_grad_enabled()
+        return for_decoding(self.depth.for_inference()) if is_decoding else self.depth
 
     def _mix(self, current: RewiredPass, index: int, stream: Tensor) -> Tensor:
         """Return a reader's input, in the shape and dtype of the stream that it replaces."""
         n_sources = current.n_written + len(current.waiting)
         if index != len(current.mixes) or n_sources < self.reach[index]:
             raise WiringError(f"A sublayer before {self.readers[index].name} was skipped, which AttnRes cannot follow.")
-        current.state = current.state or self.depth.start(current.embedding)
+        if current.ran_without_graph and torch.is_grad_enabled():
+            raise InputError(
+                "A retrofitted model cannot train under reentrant activation checkpointing, which would silently lose "
+                "the gradients between layers. Use use_reentrant=False."
+            )
+        current.state = current.state or current.scheme.start(current.embedding)
         while current.n_written < self.reach[index]:
-            current.state = self.depth.write(current.state, current.waiting.pop(0), current.n_written)
+            current.state = current.scheme.write(current.state, current.waiting.pop(0), current.n_written)
             current.n_written += 1
-        mix, current.state = self.depth.read(current.state, index)
+        mix, current.state = current.scheme.read(current.state, index)
         if index == 0:
             mix = stream  # the values are the same, but a hook here then sees the embedding's whole gradient
         if self.gains is not None:
@@ -140,12 +157,17 @@ class Rewiring:
 
     def _finish(self, finished: RewiredPass, last_mix: Tensor) -> Tensor:
         """Return the last reader's input, through which a backward pass will hand the mixes back."""
-        if finished.ran_without_graph and torch.is_grad_enabled():
-            raise InputError(
-                "A retrofitted model cannot train under reentrant activation checkpointing, which would silently lose "
-                "the gradients between layers. Use use_reentrant=False."
-            )
         return _RestoreMixes.apply(last_mix, self, finished.mixes[1:]) if last_mix.requires_grad else last_mix
+
+
+def _with_input(args: tuple, kwargs: dict[str, Any], stream: Tensor, mix: Tensor) -> tuple[tuple, dict]:
+    """Return a call's arguments with `mix` in the place of `stream`.
+
+    Most norms take nothing else. In decoding, a search of their arguments would cost as much as the depth attention.
+    """
+    if len(args) == 1 and args[0] is stream and not kwargs:
+        return (mix,), kwargs
+    return swap((args, kwargs), stream, mix)
 
 
 class _RestoreMixes(torch.autograd.Function):

@@ -1,5 +1,8 @@
 """The tuned depth attention against the plain formula, and generation against the plain forward pass."""
 
+import os
+import shutil
+
 import pytest
 import torch
 from hypothesis import given
@@ -11,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import attnres_lens as al
 from attnres_lens.models import DepthAttention, depth_attention
+from attnres_lens.models.schemes.one_token import OneToken, for_decoding
 from attnres_lens.models.schemes.two_phase import TwoPhase
 
 
@@ -85,6 +89,19 @@ def test_checkpointing_and_compiling_change_nothing(how):
         output = model(tokens(), lambda *args: checkpoint(*args, use_reentrant=how == "reentrant"))
     actual = with_gradients(model, output)
     torch.testing.assert_close(actual, with_gradients(model, model.plain(tokens())), rtol=1e-9, atol=1e-10)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (shutil.which("g++") or os.environ.get("CI")), reason="Inductor needs a C++ compiler")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")  # Inductor's own, as it is imported
+def test_block_and_full_under_inductor_have_the_loss_and_gradients_of_eager():
+    models = nn.ModuleList(ours(residual, n_layers=1, d_model=16) for residual in ("block", "full"))
+
+    def losses(ids):  # one graph for both, which compiles sooner than two
+        return torch.stack([next_token_loss(model, ids) for model in models])
+
+    actual = with_gradients(models, torch.compile(losses, backend="inductor", fullgraph=True)(tokens()))
+    torch.testing.assert_close(actual, with_gradients(models, losses(tokens())), rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -163,6 +180,36 @@ def test_two_phases_survive_huge_depth_logits(block_size, chunk_size, dtype, ato
     depth_logits = F.rms_norm(sources[0], [48]) @ readers[-1][2]
     assert depth_logits.min() < -1e4 and depth_logits.max() > 1e4
     torch.testing.assert_close(logits.double(), expected[:, 6:-1], rtol=0, atol=atol)
+
+
+def inputs_of_readers(scheme, sources):
+    state, inputs = scheme.start(sources[0]), []
+    for index in range(len(sources)):
+        mix, state = scheme.read(state, index)
+        inputs.append(mix)
+        if index + 1 < len(sources):
+            state = scheme.write(state, sources[index + 1], index)
+    return inputs
+
+
+@pytest.mark.parametrize("block_size", [1, 2, 3, 7])
+@pytest.mark.parametrize(("dtype", "rtol"), [(torch.float64, 1e-12), (torch.float32, 1e-5), (torch.float16, 1e-3)])
+def test_decoding_follows_the_formula_under_autocast_and_leaves_earlier_results_alone(block_size, dtype, rtol):
+    depth = DepthAttention(8, 5, block_size, eps=3e4).to(torch.promote_types(dtype, torch.float32))
+    for parameter in depth.parameters():
+        nn.init.normal_(parameter)
+    scheme = for_decoding(depth.for_inference())
+    assert isinstance(scheme, OneToken)
+    passes = [(300 * torch.randn(6, batch, 1, 8)).to(dtype) for batch in (3, 3, 2)]  # squares overflow float16
+    with torch.autocast("cpu", torch.bfloat16):
+        results = [inputs_of_readers(scheme, sources) for sources in passes]
+    for sources, inputs in zip(passes, results, strict=True):
+        for index, (actual, query) in enumerate(zip(inputs, depth.queries().double(), strict=True)):
+            groups = [sources[:1], *sources[1 : index + 1].split(block_size)] if index else [sources[:1]]
+            blocks = torch.stack([group.double().sum(0) for group in groups])
+            alpha = (F.rms_norm(blocks, [8], eps=3e4) @ query).softmax(0)
+            expected = (alpha[..., None] * blocks).sum(0)
+            torch.testing.assert_close(actual, expected.to(dtype), rtol=rtol, atol=300 * rtol)
 
 
 def test_prefill_holds_one_chunk_and_the_cache_spares_old_tokens():

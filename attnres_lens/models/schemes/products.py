@@ -18,8 +18,8 @@ from torch.nn import functional as F
 
 from attnres_lens.hooks.core.tensors import at_least_float32
 
-#: This attribute marks a value that comes straight from a weighted sum, and the gradient that goes straight back to it.
-BETWEEN_SUMS = "_between_weighted_sums"
+#: This attribute marks a value that comes straight from a product, and the gradient that goes straight back to it.
+BETWEEN_PRODUCTS = "_between_products"
 
 
 def no_autocast(like: Tensor) -> AbstractContextManager[Any]:
@@ -40,9 +40,9 @@ def key_logits(
         eps: It is added to the mean square in the norm.
     """
     if torch.compiler.is_compiling():
-        logits, _ = _logits_and_scale(value, queries, eps)
-        return logits, value
+        return _plain_logits(value, queries, eps), value
     logits, _, same_value = _KeyLogits.apply(value, queries, eps)
+    setattr(same_value, BETWEEN_PRODUCTS, True)
     return logits, same_value
 
 
@@ -62,18 +62,19 @@ def weighted_sum(
         return _plain_sum(weights, values), list(values)
     total, *same_values = _WeightedSum.apply(weights, *values)
     for value in same_values:
-        setattr(value, BETWEEN_SUMS, True)
+        setattr(value, BETWEEN_PRODUCTS, True)
     return total, same_values
 
 
-def _logits_and_scale(value: Tensor, queries: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Return the logits and the key norm's scale, 1 / RMS, which is one number for each token."""
+def _plain_logits(value: Tensor, queries: Tensor, eps: float) -> Tensor:
+    """Return the logits in the form that compiles best. A single query's sum is fused with the norm's."""
     value = at_least_float32(value)
-    mean_square = torch.linalg.vector_norm(value, dim=-1).square() / value.shape[-1]
-    scale = (mean_square + eps).rsqrt()
+    queries = queries.to(value.dtype)
+    scale = (value.square().mean(dim=-1) + eps).rsqrt()
+    if len(queries) == 1:
+        return (value * queries[0]).sum(dim=-1)[None] * scale
     with no_autocast(value):
-        dots = F.linear(value, queries.to(value.dtype)).movedim(-1, 0)
-        return dots * scale, scale
+        return F.linear(value, queries).movedim(-1, 0) * scale
 
 
 class _KeyLogits(torch.autograd.Function):
@@ -81,8 +82,12 @@ class _KeyLogits(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, queries: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-        logits, scale = _logits_and_scale(value, queries, eps)
-        logits = logits.contiguous()
+        wide_value = at_least_float32(value)
+        mean_square = torch.linalg.vector_norm(wide_value, dim=-1).square_().div_(value.shape[-1])
+        scale = mean_square.add_(eps).rsqrt_()
+        with no_autocast(value):
+            dots = F.linear(wide_value, queries.to(wide_value.dtype))
+        logits = dots.movedim(-1, 0).contiguous() * scale
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(value, queries, logits, scale)
         return logits, scale, value
@@ -110,11 +115,12 @@ class _KeyLogits(torch.autograd.Function):
 def _add_product(grad: Tensor | None, weight: Tensor, term: Tensor) -> Tensor:
     """Return `grad + weight * term`.
 
-    This works in place only on a gradient that the next weighted sum made for this one. Any other may be shared.
+    This works in place only on a gradient that the next weighted sum made for this product. Any other may be shared.
     """
     if grad is None:
         return weight * term
-    may_overwrite = getattr(grad, BETWEEN_SUMS, False) and grad.dtype == weight.dtype and not torch.is_grad_enabled()
+    is_private = getattr(grad, BETWEEN_PRODUCTS, False)
+    may_overwrite = is_private and grad.dtype == weight.dtype and not torch.is_grad_enabled()
     return grad.addcmul_(weight, term) if may_overwrite else grad.addcmul(weight, term)
 
 
@@ -133,7 +139,7 @@ class _WeightedSum(torch.autograd.Function):
     def forward(ctx: Any, weights: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(weights, *values)
-        ctx.is_from_a_sum = [hasattr(value, BETWEEN_SUMS) for value in values]
+        ctx.is_from_a_product = [hasattr(value, BETWEEN_PRODUCTS) for value in values]
         return _plain_sum(weights, values), *values
 
     @staticmethod
@@ -148,6 +154,6 @@ class _WeightedSum(torch.autograd.Function):
         for weight, value, later_grad in zip(weights[..., None].unbind(), values, later_grads, strict=True):
             grad_weights.append(torch.mul(grad_total, value, out=scratch).sum(dim=-1))
             grad_values.append(_add_product(later_grad, weight, grad_total).to(value.dtype))
-        for grad_value, is_from_a_sum in zip(grad_values, ctx.is_from_a_sum, strict=True):
-            setattr(grad_value, BETWEEN_SUMS, is_from_a_sum)
+        for grad_value, is_from_a_product in zip(grad_values, ctx.is_from_a_product, strict=True):
+            setattr(grad_value, BETWEEN_PRODUCTS, is_from_a_product)
         return torch.stack(grad_weights), *grad_values

@@ -24,7 +24,7 @@ class TwoPhase(Scheme):
 
     def __init__(self, queries: Float[Tensor, "reader d"], block_size: int, eps: float) -> None:
         super().__init__()
-        self.block_size = block_size
+        self.queries, self.block_size, self.eps = queries, block_size, eps
         width = queries.shape[1]
         # With √d in the queries, a key is v over its length √(‖v‖² + d eps): the hypotenuse of ‖v‖ and this floor.
         self.floor = queries.new_tensor(width * eps).sqrt()
