@@ -186,7 +186,7 @@ def is_standard(run: Run) -> bool:
 def _differences(model: Run, standard: Run) -> list[str]:
     """Return the settings, other than the residual scheme, in which two runs differ."""
     ours, theirs = PAPER | seeds.without_seeds(model), PAPER | seeds.without_seeds(standard)
-    scheme: tuple[str, ...] = ("residual", "block_size", "model.architecture")
+    scheme: tuple[str, ...] = ("residual", "block_size", "attnres_retrofit.block_size", "model.architecture")
     # What a study notes about an arm follows from its settings.
     scheme += ("arm", "parameters", "compute") if "study" in ours else ()
     return sorted(key for key in ours | theirs if key not in scheme and ours.get(key) != theirs.get(key))

@@ -217,6 +217,13 @@ def test_the_scorecard_cannot_tell_from_runs_that_do_not_compare(records):
         scorecard(standard)
 
 
+def test_a_retrofit_is_no_further_difference_between_two_runs(records):
+    model, standard = contender(records["block"], 0, 1.0), contender(records["standard"], 0, 2.0)
+    model.attrs["config"] = model.attrs.get("config", {}) | {"attnres_retrofit": {"block_size": 2}}
+    card = scorecard({"a": model, "s": standard}).sel(model="a", claim="lower loss")
+    assert card["verdict"] == "holds" and "attnres_retrofit" not in card["evidence"].item()
+
+
 def test_a_caveat_names_the_odd_runs_and_counts_the_rest():
     def on(text):
         return xr.Dataset(attrs={"measurement": {}, "data": {"digest": text}})
