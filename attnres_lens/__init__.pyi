@@ -12,6 +12,8 @@ from .errors import NotFoundError as NotFoundError
 from .errors import OccupiedError as OccupiedError
 from .errors import StoreError as StoreError
 from .errors import WiringError as WiringError
+from .examining import add_audit as add_audit
+from .examining import add_lens as add_lens
 from .hooks.ablation.ablating import ablate as ablate
 from .hooks.ablation.attribution import attribute as attribute
 from .hooks.ablation.lens import logit_lens as logit_lens

@@ -35,7 +35,7 @@ def add_audit(
         options: Passed on to `audit`. The stack is the run's.
 
     Example:
-        add_audit(model, "Some text.", "runs/mine.zarr")
+        al.add_audit(model, "Some text.", "runs/mine.zarr")
     """
     path = reached(path, storage_options)
     attrs = open_run(path).attrs
@@ -77,7 +77,7 @@ def add_lens(
         options: Passed on to `logit_lens`.
 
     Example:
-        add_lens(model, documents, "runs/mine.zarr", batch_size=8)
+        al.add_lens(model, documents, "runs/mine.zarr", batch_size=8)
     """
     path = reached(path, storage_options)
     run = open_run(path)

@@ -11,7 +11,6 @@ from torch import nn
 import attnres_lens as al
 from attnres_lens.cli.launch import EXAMPLES
 from attnres_lens.cli.measuring import DEFAULT_TEXT
-from attnres_lens.examining import add_audit, add_lens
 from attnres_lens.store import RunWriter
 from attnres_lens.training.job import TrainingJob
 from attnres_lens.training.loop import PROBE_SEQUENCES, batch_loss
@@ -66,8 +65,8 @@ def add_trained(job: TrainingJob, folder: Path) -> None:
     if job.train.seed == 0:
         text = torch.from_numpy(held_out.spread_windows(ABLATED_SEQUENCES, job.train.seq_len))
         add_ablations(model, text, run, model.scheme.softmax)
-        add_lens(model, text, run)
-        add_audit(model, probe, run)
+        al.add_lens(model, text, run)
+        al.add_audit(model, probe, run)
 
 
 def record_planted_spike(job: TrainingJob, run: Path) -> None:
@@ -98,8 +97,8 @@ def capture_gpt2(run: Path) -> None:
     model, documents = al.load_model("openai-community/gpt2"), [DEFAULT_TEXT, *SENTENCES]
     al.save_run({0: al.capture(model, documents, per_token=True)}, run)
     add_ablations(model, SENTENCES, run, has_alpha=False)
-    add_lens(model, documents, run)
-    add_audit(model, DEFAULT_TEXT, run)
+    al.add_lens(model, documents, run)
+    al.add_audit(model, DEFAULT_TEXT, run)
 
 
 def main() -> None:

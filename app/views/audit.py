@@ -17,9 +17,7 @@ from attnres_lens.reporting.model_facts import WiringRow
 from views import parts
 from views.spikes import STYLE
 
-ADD_AUDIT = """from attnres_lens.examining import add_audit
-
-add_audit(model, "Some text.", "runs/mine.zarr")  # after the recorder has closed"""
+ADD_AUDIT = """al.add_audit(model, "Some text.", "runs/mine.zarr")  # after the recorder has closed"""
 NO_AUDIT = "It stores no audit. A new attnres-lens capture does, and one call adds it to any other run."
 
 

@@ -47,9 +47,7 @@ CAPTURE = "attnres-lens capture MODEL --corpus corpus/"
 OLDER = "from before this was measured"
 NEW_RUN = "The chosen runs are from before this was measured. Any new run has it, from the recorder or from this line."
 NO_INTERVALS = f"For 95% intervals over documents around these means, measure on a corpus: {CAPTURE}"
-ADD_LENS = """from attnres_lens.examining import add_lens
-
-add_lens(model, documents, "runs/mine.zarr")  # after the recorder has closed"""
+ADD_LENS = """al.add_lens(model, documents, "runs/mine.zarr")  # after the recorder has closed"""
 
 
 def show(view: PageContext) -> None:
