@@ -49,8 +49,7 @@ def suggest_runs(names: list[str] | None) -> None:
         suggestions.append(names)
     state["suggested"] = names or None
     message = {"shared": SHARED, "openings": OPENINGS, "runs": state["suggested"], "replaces": [[], *suggestions]}
-    with st.container(key="hidden-address"):
-        components.address(key="address", data=message | {"named": st.query_params.get_all("run")})
+    components.address(key="hidden-address", data=message | {"named": st.query_params.get_all("run")})
 
 
 def read(name: str) -> str | None:
@@ -68,7 +67,8 @@ def write(**values: object) -> None:
     """Change parameters of the URL. None takes one out."""
     merged: dict[str, object] = {name: st.query_params.get_all(name) for name in st.query_params}
     if st.session_state.get("suggested"):
-        merged["run"] = st.session_state["suggested"]
+        merged.pop("run", None)
+        merged = {"run": st.session_state["suggested"]} | merged
     merged |= values
     st.query_params.from_dict({key: value for key, value in merged.items() if value is not None})  # type: ignore[misc]
 
@@ -93,7 +93,7 @@ def _one(name: str, options: Iterable[str], default: str | None) -> dict[str, An
 
 def segments(label: str, name: str, options: Mapping[str, str], default: str | None = None) -> Any:
     """Show a row of buttons, and return the choice. Options are read as Markdown, so never pass a user's text."""
-    return st.segmented_control(label, required=True, **_one(name, options, default))
+    return st.segmented_control(label, required=True, wrap=True, **_one(name, options, default))
 
 
 def select(label: str, name: str, options: Iterable[str], default: str | None = None, width: int = 220) -> Any:

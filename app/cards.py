@@ -1,6 +1,5 @@
 """A figure with its caption and downloads. What it cannot show becomes a sentence, never a traceback."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -8,26 +7,23 @@ from typing import Any, TypeVar
 import charts
 import markup
 import plotly.graph_objects as go
+import results
 import streamlit as st
 import xarray as xr
 from charts import Click
 
 from attnres_lens import LensError
 from attnres_lens.analysis.selection import first_step
-from attnres_lens.plot.grid import unchecked
 from attnres_lens.reporting.sections import Section
 
 T = TypeVar("T")
 
-KEPT_RESULTS = 128
-
 
 def card(key: str, section: Section) -> Any:
-    """Return a frame for controls and a `chart`. Its title and caption are Markdown, so never a user's text."""
+    """Return a frame for controls and a `chart`."""
     frame = st.container(border=True, key=f"card-{key}")
-    with frame.container(key=f"head-{key}", gap=None):
-        st.subheader(section.title, anchor=False)
-        st.caption(section.caption)
+    with frame:
+        markup.heading(section.title, section.caption)
     return frame
 
 
@@ -72,7 +68,7 @@ def _try(call: partial, finish: Callable | None = None) -> tuple[Any, list[str],
     while not left_out or len(left_out) < len(call.args[0]):
         reduced = _without(call, left_out)
         try:
-            return _remembered(repr(_identity(reduced)), bool(finish), reduced, finish), left_out, notes
+            result = results.computed(reduced, finish)
         except (LensError, OSError) as error:
             notes.append((str(error), "warning" if isinstance(error, OSError) else "quiet"))
             runs = reduced.args[0] if _is_of_runs(reduced) else {}
@@ -80,12 +76,15 @@ def _try(call: partial, finish: Callable | None = None) -> tuple[Any, list[str],
             if not blamed:
                 break
             left_out += blamed
+        else:
+            results.look_ahead().add(reduced, finish)
+            return result, left_out, notes
     return None, left_out, notes
 
 
 def _late_runs(call: partial) -> dict[str, int]:
     """Return the first step of each run that begins after the call's `step`. Its first record would stand in."""
-    step = inspect.signature(call.func).bind_partial(*call.args, **call.keywords).arguments.get("step")
+    step = results.step_of(call)
     if step is None or not _is_of_runs(call):
         return {}
     firsts = {name: first_step(run) for name, run in call.args[0].items()}
@@ -94,7 +93,7 @@ def _late_runs(call: partial) -> dict[str, int]:
 
 def remembered(call: partial[T]) -> T:
     """Return a call's result, computed anew only when its arguments or its runs have changed."""
-    return _remembered(repr(_identity(call)), False, call, None)
+    return results.computed(call)
 
 
 def _is_of_runs(call: partial) -> bool:
@@ -107,24 +106,3 @@ def _without(call: partial[T], lost: list[str]) -> partial[T]:
         return call
     runs = {name: run for name, run in call.args[0].items() if name not in lost}
     return partial(call.func, runs, *call.args[1:], **call.keywords)
-
-
-def _identity(value: Any) -> Any:
-    """Return what a result is remembered by. A run is known by its path and its last commit."""
-    if isinstance(value, xr.DataTree):
-        return value.encoding["source"], value.encoding["stamp"]
-    if isinstance(value, partial):
-        return value.func.__module__, value.func.__qualname__, _identity(value.args), _identity(value.keywords)
-    if isinstance(value, dict):
-        return {key: _identity(member) for key, member in value.items()}
-    if isinstance(value, list | tuple):
-        return [_identity(member) for member in value]
-    if not isinstance(value, str | int | float | None):
-        raise TypeError(f"A result cannot be remembered by a {type(value).__name__}.")
-    return value
-
-
-@st.cache_resource(max_entries=KEPT_RESULTS, show_spinner=False)
-def _remembered(identity: str, is_finished: bool, _call: Callable[[], Any], _finish: Callable | None) -> Any:
-    with unchecked():
-        return _finish(_call()) if _finish else _call()

@@ -69,8 +69,7 @@ def deliver_csv() -> None:
     """Hand the browser the CSV that was asked for, or say why there is none. Its chart may be gone by now."""
     state = st.session_state
     if "csv" in state:
-        with st.container(key="hidden-csv"):
-            components.saving(key=f"saving-{uuid.uuid4().hex}", data=state.pop("csv"))
+        components.saving(key=f"hidden-saving-{uuid.uuid4().hex}", data=state.pop("csv"))
     if "csv problem" in state:
         markup.note(state.pop("csv problem"), "warning", lead="The CSV could not be made.")
         st.toast("The CSV could not be made, because a run in it is gone or damaged.", duration="long")

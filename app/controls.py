@@ -7,6 +7,7 @@ from typing import Any
 
 import address
 import markup
+import results
 import streamlit as st
 import xarray as xr
 from folder import Folder
@@ -109,6 +110,8 @@ def choose_step(runs: Runs) -> int | None:
     asked = address.number("step") if frame is None else frame
     step = steps[-1] if asked is None else max((earlier for earlier in steps if earlier <= asked), default=steps[0])
 
+    _expect_next(steps, step, is_playing=frame is not None, is_following=asked is None)
+
     def stop_at(step: int) -> int | None:
         state["frame"] = None
         return None if step == steps[-1] else step
@@ -130,6 +133,22 @@ def choose_step(runs: Runs) -> int | None:
     return step
 
 
+def _expect_next(steps: list[int], step: int, is_playing: bool, is_following: bool) -> None:
+    """Say which step to compute ahead: the playback's next frame, or the next one in the direction of the last move."""
+    before, st.session_state["last step"] = st.session_state.get("last step", step), step
+    if is_playing:
+        stride = _frame_stride(steps)
+    elif step == before or is_following:
+        return  # a page that is only left open must take no more of the machine than it needs
+    else:
+        stride = 1 if step > before else -1
+    results.look_ahead().next_step = steps[min(max(steps.index(step) + stride, 0), len(steps) - 1)]
+
+
+def _frame_stride(steps: list[int]) -> int:
+    return math.ceil(len(steps) / FRAMES)
+
+
 @st.fragment(run_every=FRAME_SECONDS)
 def _advance(steps: list[int], place: int, drawing: object) -> None:
     """Move the playback on by a frame. It does so only on its own timer, so that each frame is drawn whole."""
@@ -137,7 +156,7 @@ def _advance(steps: list[int], place: int, drawing: object) -> None:
     if state.get("drawing") is not drawing:
         state["drawing"] = drawing
     elif state.get("frame") is not None:
-        place += math.ceil(len(steps) / FRAMES)
+        place += _frame_stride(steps)
         state["frame"] = steps[place] if place < len(steps) - 1 else None
         if state["frame"] is None:
             address.write(step=None)

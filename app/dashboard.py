@@ -22,8 +22,7 @@ PAGES = {
 
 def page(path: str) -> None:
     # A chart without a figure makes the browser load plotly while the server imports xarray and opens the runs.
-    with st.container(key="hidden-early"):
-        components.chart(key="early", data={"library": components.PLOTLY_URL})
+    components.chart(key="hidden-early", data={"library": components.PLOTLY_URL})
     import shell
 
     shell.show(path)

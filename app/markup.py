@@ -1,5 +1,6 @@
 """Tables and notes as HTML, in which a user's text is escaped. Streamlit's own would read it as Markdown."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -40,6 +41,12 @@ def table(name: str, head: Sequence[Cell | str], rows: Iterable[Iterable[Cell | 
 def records(name: str, rows: Sequence[Mapping[str, Cell | str]]) -> None:
     """Show a table whose heads are the keys of its rows."""
     table(name, list(rows[0]), (row.values() for row in rows))
+
+
+def heading(title: str, caption: str) -> None:
+    """Show a card's title and caption. What stands between backticks is set as code."""
+    text = re.sub("`([^`]+)`", r"<code>\1</code>", escape(caption))
+    st.html(f"<div class='lens-head'><h3>{escape(title)}</h3><p>{text}</p></div>")
 
 
 def note(text: str, tone: Tone = "quiet", lead: Cell | str = "") -> None:

@@ -8,6 +8,7 @@ from importlib import import_module
 import address
 import charts
 import markup
+import results
 import streamlit as st
 from controls import choose
 from folder import Folder, locate, read_folder, refresh_on_change
@@ -20,6 +21,7 @@ def show(page: str) -> None:
     """Show one page, with all that surrounds it."""
     warnings.simplefilter("ignore", LensWarning)  # the pages say how runs were not measured alike
     address.enter(page)
+    results.begin_drawing()
     own = folder = read_folder(locate(sys.argv[1] if len(sys.argv) > 1 else launch.runs_folder_as_given()))
     notices = st.container(key="notices", gap="xsmall")
     with notices:
@@ -48,6 +50,7 @@ def show(page: str) -> None:
     with notices:
         for name, problem in (own.problems | folder.problems).items():
             markup.note(problem, "warning", lead=f"{name} is left out.")
+    results.look_ahead().start()
 
 
 def _leave_examples(own: Folder) -> None:

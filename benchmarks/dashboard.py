@@ -9,8 +9,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from subprocess import DEVNULL
 from urllib.parse import urlencode
 
 import numpy as np
@@ -26,18 +28,21 @@ from attnres_lens.cli import launch
 from attnres_lens.models import ModelConfig, Transformer
 from attnres_lens.store import RunWriter, find_runs, root
 
-APP = Path(__file__).parent.parent / "app"
-TRIVIAL = "import plotly.graph_objects as go, streamlit as st\nst.plotly_chart(go.Figure(go.Scatter(y=[1, 3, 2])))"
+CHECKOUT = Path(__file__).parent.parent
 SCHEMES = ("block", "full")
-#: Those with a slider over these runs, and their first card.
-PAGES = {"Depth mixing": "heatmaps", "Dilution and gradients": "dynamics", "Compare": "profiles"}
+#: The pages with a slider over these runs, and how many of their charts show its step.
+PAGES = {"mixing": 1, "dilution": 2, "compare": 2}
 BULK = 50
-#: True once the script has ended, and every chart on the page is drawn and says this.
-DRAWN = """text => {
-    const plots = [...document.querySelectorAll("[data-testid=stPlotlyChart]")];
-    return document.querySelector("[data-test-script-state=notRunning]") && !document.querySelector("[data-retained]")
-        && plots.length && plots.every(plot => plot.querySelector(".main-svg .trace, .main-svg .hm"))
-        && plots[0].textContent.includes(text);
+#: A user looks at a step for at least this long before moving on.
+LOOKING_SECONDS = 0.5
+#: True once the script has ended, every chart on the page is drawn, and enough of them name the step. It knows
+#: Streamlit's own charts too, which older checkouts use.
+DRAWN = """([text, count]) => {
+    if (!document.querySelector("[data-test-script-state=notRunning]")) return false;
+    if (document.querySelector("[data-retained], [data-drawing]")) return false;
+    const plots = [...document.querySelectorAll("[data-testid=stPlotlyChart], .lens-chart")];
+    return plots.every(plot => plot.querySelector(".main-svg .trace, .main-svg .hm"))
+        && plots.filter(plot => plot.textContent.includes(text)).length >= count;
 }"""
 
 
@@ -64,35 +69,41 @@ def write_run(path: Path, residual: str, records: int, losses: int) -> None:
         writer.log({step: {"loss": value} for step, value in enumerate(curve)})
 
 
-def fill(folder: Path, runs: int, records: int, losses: int) -> None:
-    """Write one run of each scheme. The others link to its files, under a name and settings of their own."""
+def fill(folder: Path, runs: int, originals: Path) -> None:
+    """Make runs that link to the files of the originals, under names and settings of their own."""
     for number in range(runs):
-        path, scheme = folder / f"run-{number:02}.zarr", number % len(SCHEMES)
-        if number == scheme:
-            write_run(path, SCHEMES[scheme], records, losses)
-        else:
-            shutil.copytree(folder / f"run-{scheme:02}.zarr", path, copy_function=os.link)
+        path = folder / f"run-{number:03}.zarr"
+        shutil.copytree(originals / f"{SCHEMES[number % len(SCHEMES)]}.zarr", path, copy_function=os.link)
         attrs, nodes = root.read_root(path)
         root.commit(path, attrs | {"id": path.name, "created": path.name, "config": {"lr": 1e-4 * (1 + number)}}, nodes)
 
 
+@dataclass(frozen=True)
+class Dashboard:
+    """A running server, and a browser's tab for it."""
+
+    page: Page
+    url: str
+    pid: int
+
+
 @contextmanager
-def served(browser: Browser, script: Path, folder: Path, query: str = "") -> Iterator[tuple[Page, float, int]]:
-    """Start a server and a browser profile. Yield the page, the seconds to its first chart, and the process id."""
-    port = _free_port()
-    command = [sys.executable, "-m", "streamlit", "run", script, f"--server.port={port}", "--", folder]
-    with browser.new_page(viewport={"width": 1440, "height": 1000}) as page:
-        page.set_default_timeout(60_000)
-        start = time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-            try:
-                while server.poll() is None and not _listens(port):
-                    time.sleep(0.02)
-                page.goto(f"http://{launch.HOST}:{port}/?{query}", wait_until="commit")
-                page.wait_for_function("document.querySelector('.js-plotly-plot .trace')", polling=20)
-                yield page, time.perf_counter() - start, server.pid
-            finally:
-                server.kill()
+def served(browser: Browser, checkout: Path, folder: Path) -> Iterator[Dashboard]:
+    """Start a checkout's dashboard on its own code, and a new browser profile."""
+    port, script = _free_port(), checkout.resolve() / "app" / "dashboard.py"
+    command = [sys.executable, "-m", "streamlit", "run", script, f"--server.port={port}", "--", folder.resolve()]
+    environment = os.environ | {"PYTHONPATH": str(checkout.resolve())}
+    with (
+        browser.new_page(viewport={"width": 1440, "height": 1000}) as page,
+        subprocess.Popen(command, cwd=checkout, env=environment, stdout=DEVNULL, stderr=DEVNULL) as server,
+    ):
+        try:
+            page.set_default_timeout(120_000)
+            while server.poll() is None and not _listens(port):
+                time.sleep(0.02)
+            yield Dashboard(page, f"http://{launch.HOST}:{port}", server.pid)
+        finally:
+            server.kill()
 
 
 def _free_port() -> int:
@@ -106,20 +117,45 @@ def _listens(port: int) -> bool:
         return probe.connect_ex((launch.HOST, port)) == 0
 
 
-def slide(page: Page, name: str, steps: list[int]) -> list[float]:
-    """Return the seconds from each key on the slider until the page is drawn, at steps that were not shown before."""
-    page.get_by_role("link", name=name).click()
-    page.locator(f".st-key-card-{PAGES[name]}").wait_for()
-    page.wait_for_function(DRAWN, arg=f"step {steps.pop():,}", polling=20)
-    page.get_by_role("slider").focus()
-    seconds = []
-    for step in reversed(steps):
-        time.sleep(0.3)
-        start = time.perf_counter()
-        page.keyboard.press("ArrowLeft")
-        page.wait_for_function(DRAWN, arg=f"step {step:,}", polling=20)
-        seconds.append(time.perf_counter() - start)
+def first_chart(browser: Browser, checkout: Path, folder: Path) -> float:
+    """Return the seconds from the launch of a server until its first page has a chart."""
+    start = time.perf_counter()
+    with served(browser, checkout, folder) as dashboard:
+        dashboard.page.goto(dashboard.url, wait_until="commit")
+        dashboard.page.wait_for_function("document.querySelector('.js-plotly-plot .trace')", polling=20)
+        return time.perf_counter() - start
+
+
+def move(page: Page, key: str, step: int, charts: int) -> float:
+    """Return the seconds from a key on the slider until the page is drawn at `step`."""
+    start = time.perf_counter()
+    page.keyboard.press(key)
+    page.wait_for_function(DRAWN, arg=[f"step {step:,}", charts], polling="raf")
+    seconds = time.perf_counter() - start
+    time.sleep(LOOKING_SECONDS)
     return seconds
+
+
+def slide(dashboards: list[Dashboard], path: str, runs: list[str], steps: list[int], moves: int) -> None:
+    """Time moves to steps that were not shown before, on each dashboard in turn, and print them."""
+    for dashboard in dashboards:
+        dashboard.page.goto(f"{dashboard.url}/{path}?{urlencode({'run': runs, 'live': 'off'}, doseq=True)}")
+        dashboard.page.wait_for_function(DRAWN, arg=[f"step {steps[-1]:,}", PAGES[path]], polling=100)
+        dashboard.page.get_by_role("slider").focus()
+    time.sleep(LOOKING_SECONDS)
+    place = len(steps) - 1
+    for kind, key, stride in (("next step", "ArrowLeft", 1), ("jump", "PageDown", round((len(steps) - 1) / 10))):
+        seconds: list[list[float]] = [[] for _ in dashboards]
+        for _ in range(moves):
+            place -= stride
+            for own, dashboard in zip(seconds, dashboards, strict=True):
+                own.append(move(dashboard.page, key, steps[place], PAGES[path]))
+        line = f"  {path}, {kind}: {statistics.median(seconds[0]):.2f} s"
+        if len(dashboards) > 1:
+            line += (
+                f"; the other checkout {statistics.median(seconds[1]):.2f} s, {ratio(seconds[1], seconds[0])} as long"
+            )
+        print(line, flush=True)
 
 
 def peak_megabytes(pid: int) -> float:
@@ -131,46 +167,58 @@ def peak_megabytes(pid: int) -> float:
 
 
 def main(
+    against: Path | None = None,
+    chosen: tuple[int, ...] = (6, 20),
+    pages: tuple[str, ...] = tuple(PAGES),
     runs: int = 20,
+    many_runs: int = 200,
     records: int = 1000,
     losses: int = 100_000,
-    rounds: int = 5,
-    moves: int = 7,
+    rounds: int = 3,
+    moves: int = 5,
     keep: Path | None = None,
 ) -> None:
-    """Time the first chart and the slider. `keep` is a folder in which the runs are left for the next time."""
-    print(f"{hardware(torch.device('cpu'))}; {runs} runs of 128 sublayers, {records:,} records and {losses:,} losses")
-    with (
-        tempfile.TemporaryDirectory(dir=".") as scratch,
-        sync_playwright() as playwright,
-    ):
-        folder, trivial = keep or Path(scratch, "runs"), Path(scratch, "trivial.py")
-        if not folder.exists():
-            fill(folder, runs, records, losses)
-        trivial.write_text(TRIVIAL)
-        shutil.copytree(APP / ".streamlit", Path(scratch, ".streamlit"))
+    """Time the first chart and the slider.
+
+    Args:
+        against: The folder of another checkout, whose slider is timed side by side with this one's.
+        chosen: The numbers of runs with which the slider is timed.
+        pages: The pages on which it is.
+        runs: How many runs the folder has.
+        many_runs: How many a second folder has, whose first chart is compared with that of the first.
+        records: Of each run.
+        losses: Of each run.
+        rounds: How often the first chart is timed: 0, or at least 2.
+        moves: How many moves of each kind are timed: 2 to 9.
+        keep: A folder in which the runs are left for the next time.
+    """
+    print(f"{hardware(torch.device('cpu'))}; runs of 128 sublayers, {records:,} records and {losses:,} losses")
+    with tempfile.TemporaryDirectory(dir=".") as scratch, sync_playwright() as playwright:
+        home = keep or Path(scratch)
+        for scheme in SCHEMES:
+            if not (home / f"{scheme}.zarr").exists():
+                write_run(home / f"{scheme}.zarr", scheme, records, losses)
+        folders = {count: home / f"{count}-runs" for count in ((runs, many_runs) if rounds else (runs,))}
+        for count, folder in folders.items():
+            if not folder.exists():
+                fill(folder, count, home)
         browser = playwright.chromium.launch(
             executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
         )
-        views = {"as it opens": "", "all runs chosen": urlencode({"run": list(find_runs(folder))}, True)}
-        cases = {"trivial": (trivial, "")} | {name: (APP / "dashboard.py", query) for name, query in views.items()}
-        first: dict[str, list[float]] = {name: [] for name in cases}
-        for index in range(rounds):
-            for name in np.roll(list(cases), index):
-                with served(browser, cases[name][0], folder, cases[name][1]) as (_, seconds, _):
-                    first[name].append(seconds)
         if rounds:
-            print(f"first chart of a trivial page: {statistics.median(first['trivial']):.2f} s")
-        for view, query in views.items():
-            print(f"{view}:" + (f"\n  first chart: {ratio(first[view], first['trivial'])} of that" if rounds else ""))
-            steps = [number * (losses // records) for number in range(records)]
-            with served(browser, APP / "dashboard.py", folder, query) as (page, _, pid):
-                page.wait_for_function(DRAWN, arg="")
-                for name in PAGES:
-                    seconds = slide(page, name, steps[-moves - 1 :])
-                    steps = steps[:-moves]
-                    print(f"  slider on {name}: {statistics.median(seconds):.2f} s, at most {max(seconds):.2f} s")
-                print(f"  the server's peak memory: {peak_megabytes(pid):.0f} MB")
+            pairs = [[first_chart(browser, CHECKOUT, folder) for folder in folders.values()] for _ in range(rounds)]
+            few, many = (list(seconds) for seconds in zip(*pairs, strict=True))
+            print(f"first chart: {statistics.median(few):.2f} s with {runs} runs; {ratio(many, few)} with {many_runs}")
+        steps = [number * (losses // records) for number in range(records)]
+        for count in chosen:
+            print(f"the slider, with {count} runs chosen:")
+            with ExitStack() as stack:
+                checkouts = [CHECKOUT, against] if against else [CHECKOUT]
+                dashboards = [stack.enter_context(served(browser, path, folders[runs])) for path in checkouts]
+                for path in pages:
+                    slide(dashboards, path, list(find_runs(folders[runs]))[-count:], steps, moves)
+                peaks = (f"{peak_megabytes(dashboard.pid):.0f} MB" for dashboard in dashboards)
+                print(f"  the server's peak memory: {'; the other checkout '.join(peaks)}")
 
 
 if __name__ == "__main__":

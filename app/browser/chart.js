@@ -21,6 +21,13 @@ const identity = (trace) => trace.legendgroup ?? trace.name;
 /** Returns what an axis measures. A zoom is kept only while that stays the same. */
 const meaning = (axis) => JSON.stringify([axis?.type, axis?.title?.text, axis?.categoryarray]);
 
+/** Spares plotly measuring every number on a horizontal axis to see whether it must be turned. It spaces them itself. */
+function keepNumbersLevel(layout) {
+  for (const [name, axis] of Object.entries(layout)) {
+    if (name.startsWith("xaxis") && axis.title && !axis.type && !axis.tickvals) axis.tickangle ??= 0;
+  }
+}
+
 class Chart {
   pieces = new Map(); // the layout and the traces, by their digests
   zooms = new Map(); // by axis
@@ -80,6 +87,7 @@ class Chart {
       layout.height = this.height ?? layout.height;
       layout.modebar = { bgcolor: "transparent", color: isDark ? "#6b7280" : "#b4b9c2", activecolor: font.color };
       fit(layout, width, layout.showlegend ? this.legendHeight : 0);
+      keepNumbersLevel(layout);
       this.keepPlace(layout);
       const data = traces.map((trace) => ({ ...trace, ...(this.hidden.has(identity(trace)) && { visible: "legendonly" }) }));
       return Plotly.react(this.plot, data, layout, this.config);

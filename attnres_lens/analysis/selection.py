@@ -52,7 +52,13 @@ def group(run: Run, name: str) -> xr.Dataset | None:
     """Return one of a run's groups, with the run's attributes. A record is its own `depth`."""
     if isinstance(run, xr.Dataset):
         return run if name == "depth" else None
-    return run.root[name].to_dataset().assign_attrs(run.root.attrs) if name in run.root.children else None
+    root = run.root
+    if name not in root.children:
+        return None
+    # The result is a new Dataset. Inheriting and `assign_attrs` would each go through all of its variables again.
+    found = root.children[name].to_dataset(inherit=bool(root.coords))
+    found.attrs = found.attrs | root.attrs
+    return found
 
 
 def logged(run: Run) -> dict[str, xr.DataArray]:
@@ -85,12 +91,23 @@ def _replaced(part: xr.Dataset, names: Container[Hashable]) -> xr.Dataset:
     """Return the dataset with the variables of these names in memory."""
     has_unread_labels = any(part.variables[key].dtype.kind in "TO" for key in part.coords)
     if not has_unread_labels:  # building a Dataset takes milliseconds, so it is avoided where it can be
-        data = {key: _plain(part.variables[key]).data for key in part.data_vars if key in names}
-        return part.copy(data=data).drop_encoding() if data else part
+        wanted = {key: part.variables[key] for key in part.data_vars if key in names}
+        if all(_is_plain(variable) for variable in wanted.values()):
+            return part
+        loaded = part.copy(data={key: _plain(variable).data for key, variable in wanted.items()})
+        loaded.encoding = {}
+        for variable in loaded.variables.values():
+            variable.encoding = {}
+        return loaded
     variables = {key: _plain(variable) if key in names else variable for key, variable in part.variables.items()}
     data_vars = {key: variables[key] for key in part.data_vars}
     coords = {key: variables[key] for key in part.coords}
     return xr.Dataset(data_vars, coords, part.attrs)
+
+
+def _is_plain(variable: xr.Variable) -> bool:
+    """Return whether `_plain` has nothing to do. What comes from a store has an encoding until it is read here."""
+    return not variable.encoding and variable.dtype.kind != "T" and variable.chunks is None
 
 
 def _plain(variable: xr.Variable) -> xr.Variable:
@@ -110,7 +127,7 @@ def steps(data: Data) -> list[int]:
     for run in by_name(data).values():
         depth = group(run, "depth")
         if depth is not None and "step" in depth.coords:
-            found.update(map(int, np.atleast_1d(depth["step"].values)))
+            found.update(np.atleast_1d(depth.variables["step"].values).astype(int).tolist())
     return sorted(found)
 
 
@@ -152,7 +169,7 @@ def record_at(run: Run, step: int | None = None) -> xr.Dataset | None:
         return None
     if is_one_look(depth):
         return depth.isel(step=0, drop=True)  # "step 0" would call the model untrained
-    index = -1 if step is None else max(0, int(np.searchsorted(depth["step"], step, side="right")) - 1)
+    index = -1 if step is None else max(0, int(np.searchsorted(depth.variables["step"].values, step, side="right")) - 1)
     return depth.isel(step=index)
 
 

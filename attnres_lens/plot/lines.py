@@ -97,17 +97,27 @@ class RunGroups:
             title, gaps = theme.literal(self._short_labels[label]), []
             if len(found) == 1:
                 roles = {name: "mean", f"{name}_low": "low", f"{name}_high": "high"}
-                roles = {key: role for key, role in roles.items() if key in first}
-                values = first[list(roles)].reset_coords(drop=True).rename_vars(roles)
+                values = _in_roles(first, roles | {f"{name}_uniform": "uniform"})
             else:
                 by_run = {member: part[name].reset_coords(drop=True) for member, part in found.items()}
                 stacked = bands.stack_seeds(label, by_run)
                 values, gaps = bands.mean_and_range(stacked), bands.gaps(stacked)
                 title += f" · {len(found)} seeds"
-            uniform = first.variables.get(f"{name}_uniform")
-            if uniform is not None:
-                values["uniform"] = uniform.set_dims(dict(values["mean"].sizes))
+                if f"{name}_uniform" in first:
+                    values["uniform"] = first.variables[f"{name}_uniform"].set_dims(dict(values["mean"].sizes))
             yield Line(title + theme.of_heads(first[name]), self.colors[members[0]], list(found.values()), values, gaps)
+
+
+def _in_roles(part: xr.Dataset, roles: Mapping[str, str]) -> xr.Dataset:
+    """Return the variables that a part has under the names of their roles, all in the shape of the first."""
+    found = {key: role for key, role in roles.items() if key in part}
+    sizes = dict(part.variables[next(iter(found))].sizes)
+    # Dropping is the one way to a smaller Dataset in which xarray neither aligns nor copies anything.
+    values = part.drop_vars([key for key in part.variables if key not in found and key not in sizes]).rename_vars(found)
+    for role in found.values():
+        if values.variables[role].dims != tuple(sizes):
+            values[role] = values.variables[role].set_dims(sizes)
+    return values
 
 
 def with_steps(line: Line) -> str:

@@ -62,4 +62,5 @@ def _phrases(words: list[str]) -> list[str]:
 def _distinct(labels: dict[str, str], longer: dict[str, str]) -> dict[str, str]:
     """Return the labels, with the longer ones in place of any that are alike."""
     counts = Counter(labels.values())
-    return {name: label if counts[label] == 1 else longer[name] for name, label in labels.items()}
+    mended = {name: label if counts[label] == 1 else longer[name] for name, label in labels.items()}
+    return mended if len(set(mended.values())) == len(mended) else longer

@@ -193,6 +193,8 @@ def test_examples_give_way_to_a_live_run_that_grows_unless_paused(site, visit):
     expect(page.get_by_text("These are example runs.")).to_be_visible()
     expect(page.get_by_text("attnres-lens demo").first).to_be_visible()
     expect(chart(page, "heatmaps")).to_contain_text("gpt2")
+    page.get_by_role("slider").press("Home")  # this step must not stick to the user's own run
+    page.wait_for_url(re.compile("step=0"))
     with al.Recorder(model := ours(), site.folder / "mine.zarr", every=1) as rec:
         train(model, rec, [0, 1])
         expect(chart(page, "heatmaps")).to_contain_text("mine step 1")
