@@ -6,6 +6,13 @@ const LINKS = "[data-testid=stTopNavLink], [data-testid=stTopNavDropdownLink], [
 const leftWith = new Map();
 let told = { shared: [], openings: {} };
 
+// A drawing of the old page may still be on its way, for which Streamlit would add an entry, and then another for the
+// new page. So nothing is added between a change of page and the next thing that the user does.
+let isTurning = false;
+const addEntry = history.pushState.bind(history);
+history.pushState = (...entry) => (isTurning ? history.replaceState(...entry) : addEntry(...entry));
+for (const type of ["pointerdown", "keydown"]) addEventListener(type, () => (isTurning = false), { capture: true });
+
 /** Returns the URL of another page: with the shared parameters as they are, and its own as it was left. */
 function destination(link) {
   const url = new URL(link.href);
@@ -30,7 +37,8 @@ function follow(event) {
   event.preventDefault();
   if (url.href === location.href) return;
   leftWith.set(location.pathname, location.search);
-  history.pushState({}, "", url);
+  addEntry({}, "", url);
+  isTurning = true;
   dispatchEvent(new PopStateEvent("popstate"));
   if (link.dataset.testid === "stTopNavDropdownLink") {
     link.dispatchEvent(new KeyboardEvent("keydown", { key: "Escape", bubbles: true })); // closes its menu

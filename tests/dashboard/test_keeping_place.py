@@ -62,6 +62,7 @@ def test_a_zoom_a_hidden_line_and_the_scroll_outlast_a_live_refresh_and_a_move(s
         for step in (0, 20):
             writer.append(step, record)
         writer.log(falling_losses(0, 20))
+        writer.commit()
         page = visit("dilution")
         page.set_viewport_size({"width": 1400, "height": 800})
         entry = chart(page, "dynamics").locator(".legend .traces", has_text="done")
@@ -73,6 +74,7 @@ def test_a_zoom_a_hidden_line_and_the_scroll_outlast_a_live_refresh_and_a_move(s
 
         writer.log(falling_losses(21, 40))  # which changes the range that the loss's axis has of its own
         writer.append(40, record)
+        writer.commit()
         expect(chart(page, "dynamics")).to_contain_text("growing · step 40")
     assert ranges(page, "dynamics") == zoomed
     assert main.evaluate("main => main.scrollTop") == 60
