@@ -8,6 +8,7 @@ from typing import Any
 
 import address
 import markup
+import plotly.graph_objects as go
 import streamlit as st
 from cards import card, chart
 from controls import PageContext, Runs, choose_step, toolbar
@@ -15,6 +16,8 @@ from controls import PageContext, Runs, choose_step, toolbar
 from attnres_lens import analysis, plot
 from attnres_lens.analysis.evaluation import inputs
 from attnres_lens.analysis.selection import over_training
+from attnres_lens.plot.heatmaps import Across
+from attnres_lens.plot.names import short_names
 from attnres_lens.reporting import sections, tables
 from attnres_lens.reporting.sections import Section
 
@@ -32,9 +35,15 @@ def show(view: PageContext) -> None:
         by = address.segments("By", "by", BY, "block" if name == "alpha" else "source")
         runs = _some({key: run for key, run in view.leading.items() if inputs(run, name) is not None} or view.leading)
     with card("heatmaps", sections.MATRICES[name].adding("Click a cell for its history.")):
-        draw, data = partial(plot.heatmap, runs, name, step, by=by), partial(tables.at_step, runs, [name], step, by)
-        chart("heatmaps", draw, data, on_click=partial(_choose_cell, runs, by))
+        labels = short_names(tuple(view.runs))
+        draw, data = partial(_heatmap, runs, name, step, by, labels), partial(tables.at_step, runs, [name], step, by)
+        chart("heatmaps", draw, data, on_click=partial(_choose_cell, runs, by, labels))
     _history(view, name)
+
+
+def _heatmap(runs: Runs, name: str, step: int | None, by: Across, labels: dict[str, str]) -> go.Figure:
+    """Draw a set of runs under labels that also tell them from the runs of the other sets."""
+    return plot.heatmap({labels[key]: run for key, run in runs.items()}, name, step, by=by)
 
 
 def _some(runs: Runs) -> Runs:
@@ -53,12 +62,12 @@ def _blocks(run: Any) -> list[str]:
     return [] if record is None else record["source_block"].values.tolist()
 
 
-def _choose_cell(runs: Runs, by: str, point: Mapping[str, Any]) -> None:
+def _choose_cell(runs: Runs, by: str, labels: dict[str, str], point: Mapping[str, Any]) -> None:
     """Write a clicked cell to the URL."""
     reader, column = (html.unescape(str(point[axis])) for axis in "yx")
-    run = runs.get(html.unescape(point.get("name") or ""))
-    if by == "block" and run is not None and column in _blocks(run):
-        address.write(reader=reader, source=None, block=column, of=html.unescape(point["name"]))
+    owner = next((key for key in runs if labels[key] == html.unescape(point.get("name") or "")), None)
+    if by == "block" and owner is not None and column in _blocks(runs[owner]):
+        address.write(reader=reader, source=None, block=column, of=owner)
     else:
         address.write(reader=reader, source=column, block=None, of=None)
 

@@ -12,6 +12,7 @@ from markup import Cell
 
 from attnres_lens import analysis, plot
 from attnres_lens.analysis.claims import FAILS, HOLDS
+from attnres_lens.plot.names import short_names
 from attnres_lens.reporting import overview, sections, tables
 from attnres_lens.reporting.sections import Section
 from views import spikes
@@ -83,7 +84,9 @@ def _claims(view: PageContext) -> None:
 
 
 def _scorecard(runs: Runs, colors: dict[str, str]) -> go.Figure:
-    return plot.scorecard(remembered(partial(analysis.scorecard, runs)), colors=colors)
+    scores, labels = remembered(partial(analysis.scorecard, runs)), short_names(tuple(colors))
+    scores = scores.assign_coords(model=[labels.get(model, model) for model in scores["model"].values.tolist()])
+    return plot.scorecard(scores, colors={labels[model]: color for model, color in colors.items()})
 
 
 def _scores(runs: Runs) -> str:
