@@ -1,7 +1,7 @@
 """Tables and notes as HTML, in which a user's text is escaped. Streamlit's own would read it as Markdown."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
 from typing import Literal
@@ -36,11 +36,6 @@ def table(name: str, head: Sequence[Cell | str], rows: Iterable[Iterable[Cell | 
     top = "".join(f"<th>{_html(cell)}</th>" for cell in head)
     body = "".join(f"<tr>{''.join(f'<td>{_html(cell)}</td>' for cell in row)}</tr>" for row in rows)
     st.html(f"<div class='lens-table {name}'><table><thead><tr>{top}</tr></thead><tbody>{body}</tbody></table></div>")
-
-
-def records(name: str, rows: Sequence[Mapping[str, Cell | str]]) -> None:
-    """Show a table whose heads are the keys of its rows."""
-    table(name, list(rows[0]), (row.values() for row in rows))
 
 
 def heading(title: str, caption: str) -> None:

@@ -49,7 +49,7 @@ def _identity(value: Any) -> Any:
     if isinstance(value, xr.DataTree):
         return value.encoding["source"], value.encoding["stamp"]
     if isinstance(value, partial):
-        return value.func.__module__, value.func.__qualname__, _identity(value.args), _identity(value.keywords)
+        return value.func.__module__, value.func.__qualname__, _identity(_bound(value).arguments)
     if isinstance(value, dict):
         return {key: _identity(member) for key, member in value.items()}
     if isinstance(value, list | tuple):

@@ -70,11 +70,13 @@ def write_run(path: Path, residual: str, records: int, losses: int) -> None:
 
 
 def fill(folder: Path, runs: int, originals: Path) -> None:
-    """Make runs that link to the files of the originals, under names and settings of their own."""
+    """Make runs that link to the groups of the originals, under names and settings of their own."""
     for number in range(runs):
-        path = folder / f"run-{number:03}.zarr"
-        shutil.copytree(originals / f"{SCHEMES[number % len(SCHEMES)]}.zarr", path, copy_function=os.link)
-        attrs, nodes = root.read_root(path)
+        path, original = folder / f"run-{number:03}.zarr", originals / f"{SCHEMES[number % len(SCHEMES)]}.zarr"
+        path.mkdir(parents=True)
+        for group in ("depth", "scalars"):
+            (path / group).symlink_to((original / group).resolve())
+        attrs, nodes = root.read_root(original)
         root.commit(path, attrs | {"id": path.name, "created": path.name, "config": {"lr": 1e-4 * (1 + number)}}, nodes)
 
 

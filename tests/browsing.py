@@ -23,15 +23,15 @@ def chart(page, key):
 def drawn(page, key, field, trace=0):
     """A trace's values, as plotly holds them."""
     expect(chart(page, key).locator(".main-svg").first).to_be_attached()
-    script = f"it => Array.from(it._fullData[{trace}].{field}, row => row.length >= 0 ? Array.from(row) : row)"
+    script = f"plot => Array.from(plot._fullData[{trace}].{field}, row => row.length >= 0 ? Array.from(row) : row)"
     return np.array(chart(page, key).evaluate(script), float)
 
 
 def click_at(page, key, x, y):
     """With the mouse, at these data coordinates of the first panel."""
     settle(page)
-    script = """(it, [x, y]) => {
-        const { xaxis, yaxis } = it._fullLayout;
+    script = """(plot, [x, y]) => {
+        const { xaxis, yaxis } = plot._fullLayout;
         return { x: xaxis._offset + xaxis.d2p(x), y: yaxis._offset + yaxis.d2p(y) };
     }"""
     spot = chart(page, key).evaluate(script, [x, y])

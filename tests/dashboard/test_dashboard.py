@@ -40,7 +40,9 @@ def truth():
     """By step: each reader's alpha for each token, and each source, from the paper's formula."""
     found = {step: paper_formula(model_at(step), IDS) for step in STEPS}
     return {
-        step: SimpleNamespace(alpha=[it[0].detach().flatten(0, 1).numpy() for it in readers], sources=sources, logits=z)
+        step: SimpleNamespace(
+            alpha=[row[0].detach().flatten(0, 1).numpy() for row in readers], sources=sources, logits=z
+        )
         for step, (readers, sources, z, _) in found.items()
     }
 
@@ -93,7 +95,9 @@ def test_the_slider_a_click_and_the_url_give_a_cell_and_its_history(filled, visi
 
     assert (query(page)["step"], query(page)["show"]) == (["10"], ["alpha"])
     page.reload()
-    assert drawn(page, "history", "y") == pytest.approx([truth[it].alpha[-1][:, 2].mean() for it in STEPS], abs=1e-5)
+    assert drawn(page, "history", "y") == pytest.approx(
+        [truth[step].alpha[-1][:, 2].mean() for step in STEPS], abs=1e-5
+    )
     assert drawn(page, "heatmaps", "z")[-1] == pytest.approx(truth[10].alpha[-1].mean(0), abs=1e-5)
 
     table = pd.read_csv(download(page, "heatmaps", "CSV")).query("reader == 'final'")
@@ -118,7 +122,7 @@ def test_every_page_draws_the_good_runs_beside_the_bad(filled, visit, truth):
     expect(page.locator(".st-key-card-findings")).to_contain_text(re.compile(r"diverged .*mlp\.1"))
     expect(page.locator(".claims")).to_contain_text("sharper pre-MLP readers")
     assert drawn(page, "loss", "y") == pytest.approx(3 - np.arange(21) / 20)
-    color = page.locator(".runs tr", has_text=NAME).locator(".dot").evaluate("it => it.style.background")
+    color = page.locator(".runs tr", has_text=NAME).locator(".dot").evaluate("dot => dot.style.background")
 
     def expect_its_color(key):
         expect(chart(page, key).locator(".legend .traces", has_text=NAME).locator(".js-line")).to_have_css(
@@ -138,12 +142,12 @@ def test_every_page_draws_the_good_runs_beside_the_bad(filled, visit, truth):
     expect(chart(page, "dynamics")).to_contain_text("block_rms (max)")
     assert drawn(page, "dynamics", "y")[0] == pytest.approx(rms(truth[10].sources[0]).max().item(), rel=1e-5)
     page.get_by_role("radio", name="Depth by step").click()
-    expected = [rms(truth[it].sources[0]).max().item() for it in STEPS]
+    expected = [rms(truth[step].sources[0]).max().item() for step in STEPS]
     assert 10 ** drawn(page, "depth-by-step", "z")[0] == pytest.approx(expected, rel=1e-4)
 
     turn_to(page, "Compare")
     expect_its_color("training")
-    newest = [it[:, -1].mean() for it in truth[10].alpha[1:]]
+    newest = [alpha[:, -1].mean() for alpha in truth[10].alpha[1:]]
     assert drawn(page, "profiles", "y")[1:] == pytest.approx(newest, abs=1e-5)
     expect(chart(page, "difference")).to_contain_text(f"{NAME} · step 10 − diverged")
 
@@ -154,7 +158,7 @@ def test_every_page_draws_the_good_runs_beside_the_bad(filled, visit, truth):
     expect(chart(page, "token-matrix")).to_contain_text("“b” at position 1")
     assert drawn(page, "token-matrix", "z")[-1, 0] == pytest.approx(truth[10].alpha[-1][1, 0], abs=1e-5)
     assert drawn(page, "logit-shares", "y").sum() == pytest.approx(truth[10].logits[0, 1].max().item(), abs=1e-4)
-    on_embedding = np.mean([it[:, 0].mean() for it in truth[20].alpha])
+    on_embedding = np.mean([alpha[:, 0].mean() for alpha in truth[20].alpha])
     assert drawn(page, "weight-against-effect", "x")[0] == pytest.approx(on_embedding, abs=1e-5)
 
     turn_to(page, "Studies")
@@ -216,6 +220,6 @@ def test_examples_give_way_to_a_live_run_that_grows_unless_paused(site, visit):
 
 def test_no_page_imports_torch():
     app = Path(__file__).parent.parent.parent / "app"
-    modules = ", ".join(["shell", *(f"views.{it.stem}" for it in app.glob("views/[a-z]*.py"))])
+    modules = ", ".join(["shell", *(f"views.{view.stem}" for view in app.glob("views/[a-z]*.py"))])
     command = [sys.executable, "-c", f"import sys, {modules}; print('torch' in sys.modules)"]
     assert subprocess.run(command, cwd=app, capture_output=True, text=True).stdout == "False\n"

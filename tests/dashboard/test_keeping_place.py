@@ -97,7 +97,7 @@ def test_a_zoom_a_hidden_line_and_the_scroll_outlast_a_live_refresh_and_a_move(s
 
 
 def test_back_returns_to_the_view_on_the_page_before(add_run, visit):
-    add_run("mine", steps=range(0, 200, 10))
+    add_run("mine", steps=range(0, 120, 10))
     page = visit("dilution", step=10)
     page.wait_for_url(re.compile("run=mine"))
     entries = page.evaluate("history.length")
@@ -105,11 +105,8 @@ def test_back_returns_to_the_view_on_the_page_before(add_run, visit):
         page.get_by_role("radio", name=choice).click()
         page.wait_for_url(re.compile(choice.lower()))
     view = page.url
-    page.get_by_role("button", name="Play").click()
-    page.get_by_role("button", name="Pause").wait_for()
     page.get_by_role("link", name="Depth mixing").click()
     expect(chart(page, "heatmaps")).to_contain_text("step 10")
-    expect(page.get_by_role("button", name="Play")).to_be_visible()
     assert query(page) == {"run": ["mine"], "step": ["10"], "show": ["contribution"]}
     assert page.evaluate("history.length") == entries + 3
 
@@ -120,9 +117,19 @@ def test_back_returns_to_the_view_on_the_page_before(add_run, visit):
     page.go_back()
     expect(page.get_by_role("radio", name="Log", exact=True)).to_be_checked()
     page.go_forward()
+    expect(page.get_by_role("radio", name="Linear")).to_be_checked()
     page.go_forward()
     expect(chart(page, "heatmaps")).to_contain_text("step 10")
     assert page.evaluate("history.length") == entries + 3
+
+    page.get_by_role("button", name="Play").click()
+    page.get_by_role("button", name="Pause").wait_for()
+    page.get_by_role("link", name="Dilution and gradients").click()
+    expect(page.get_by_role("radio", name="Max")).to_be_checked()  # as that page was left
+    settle(page)
+    assert page.get_by_role("button", name="Pause").count() == 0
+    assert "step" in query(page)  # a playback that had gone on to its end would have taken it out
+    assert page.evaluate("history.length") == entries + 4
 
 
 def test_a_link_shows_the_same_runs_after_others_come_and_says_which_are_gone(add_run, visit):
