@@ -13,7 +13,7 @@ from attnres_lens.cli.launch import EXAMPLES
 from attnres_lens.cli.measuring import DEFAULT_TEXT
 from attnres_lens.store import RunWriter
 from attnres_lens.training.job import TrainingJob
-from attnres_lens.training.loop import PROBE_SEQUENCES, batch_loss
+from attnres_lens.training.loop import PROBE_SEQUENCES
 from attnres_lens.training.state import checkpoints_of
 from attnres_lens.training.study import read_study
 from attnres_lens.training.sweep import jobs_of, train_all
@@ -81,9 +81,10 @@ def record_planted_spike(job: TrainingJob, run: Path) -> None:
     config = job.settings() | {"planted_fault": fault}
     with al.Recorder(model, run, job.train.every, probe=probe, config=config, spikes=True) as rec:
         for step in range(job.train.steps + 1):
-            batch = tokens.random_windows(job.train.batch_size, job.train.seq_len + 1, job.train.seed, step)
+            windows = tokens.random_windows(job.train.batch_size, job.train.seq_len + 1, job.train.seed, step)
+            ids = torch.from_numpy(windows)
             with rec.step(step):
-                loss = batch_loss(model, torch.from_numpy(batch), job.train)
+                loss = nn.functional.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
                 loss.backward()
                 rec.log(step, loss=loss)
             nn.utils.clip_grad_norm_(model.parameters(), job.train.clip)
