@@ -106,9 +106,8 @@ def compare_scores(data: Data, step: int | None = None, baseline: str | None = N
             scored[name] = run
     if not scored:
         return ScoreComparison([], [], [])
-    baseline = _choose_baseline(scored, baseline)
+    baseline, notes = _choose_baseline(scored, baseline)
     rows: list[ScoreRow] = []
-    notes: list[str] = []
     for task, by_digest in by_task_and_digest.items():
         by_settings = _by_settings(by_digest)
         notes += _other_questions(task, by_settings)
@@ -141,12 +140,21 @@ def _scores_of(run: Run, step: int | None) -> Iterator[xr.Dataset]:
                 yield load(stored.isel(step=-1, drop=is_one_look(run)))
 
 
-def _choose_baseline(runs: Mapping[str, Run], baseline: str | None) -> str:
-    if baseline is None:
-        return next((name for name, run in runs.items() if _has_standard_residuals(run)), next(iter(runs)))
-    if baseline not in runs:
-        raise InputError(f"The baseline must be a model with scores, one of {listed(runs)}; got {baseline!r}.")
-    return baseline
+def _choose_baseline(runs: Mapping[str, Run], baseline: str | None) -> tuple[str, list[str]]:
+    """Return the baseline's name, and a note if it is but one of several standard models and nobody chose it."""
+    if baseline is not None:
+        if baseline not in runs:
+            raise InputError(f"The baseline must be a model with scores, one of {listed(runs)}; got {baseline!r}.")
+        return baseline, []
+    standard = [name for name, run in runs.items() if _has_standard_residuals(run)]
+    first = next(iter(standard or runs))
+    if len(standard) < 2 or len(standard) == len(runs):
+        return first, []
+    note = (
+        f"Every difference is from {first}, and none from another standard model ({listed(standard[1:])}). So it may "
+        "come from the architecture, the size or the seed, and not from the residual scheme."
+    )
+    return first, [note]
 
 
 def _has_standard_residuals(run: Run) -> bool:

@@ -182,3 +182,12 @@ def test_the_report_sets_scores_against_the_standard_run(tmp_path):
     assert "&lt;b&gt;quiz/1 0-shot, 12 documents acc higher is better" in words
     assert "0.25 ± 0.13 step 0 0.75 ± 0.13 step 0 +0.50 ± 0.15 better" in words
     assert words.count("+0.50") == 1 and "Scores of exam on different questions are not compared" in words
+
+
+def test_a_baseline_that_is_one_of_several_standard_models_is_pointed_out():
+    scores = {}
+    for name in ("small-standard", "large-standard", "large-block"):
+        scores[name] = planted(FEW).assign_attrs(model=MODEL | {"config": {"residual": name.partition("-")[2]}})
+    with pytest.warns(al.LensWarning, match=r"is from small-standard.*\(large-standard\)"):
+        al.analysis.score_table(scores)
+    assert al.analysis.score_table(scores, baseline="large-standard").columns[0][0] == "large-standard"
