@@ -87,6 +87,12 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     return tokenizer
 
 
+def latest_checkpoint(folder: Path) -> tuple[int, Path] | None:
+    """Return the step and the path of the latest `checkpoint-N` in a folder, or None if it holds none."""
+    matches = {path: re.fullmatch(r"checkpoint-(\d+)", path.name) for path in folder.glob("checkpoint-*")}
+    return max(((int(match[1]), path) for path, match in matches.items() if match), default=None)
+
+
 def choose_device(device: str | torch.device) -> torch.device:
     """Return the named device, if this machine has it. "auto" gives an accelerator if there is one, or the CPU."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -113,7 +119,9 @@ def may_be_hub_name(name: str) -> bool:
 def _from_folder(folder: Path, dtype: torch.dtype | None, trust_remote_code: bool) -> nn.Module:
     config_file = folder / CONFIG_FILE
     if not config_file.is_file():
-        raise NotFoundError(f"{folder} is not a model folder: there is no {CONFIG_FILE} in it.")
+        latest = latest_checkpoint(folder)
+        hint = "" if latest is None else f" Name one of its checkpoints, such as {latest[1]}."
+        raise NotFoundError(f"{folder} is not a model folder: there is no {CONFIG_FILE} in it.{hint}")
     try:
         is_ours = json.loads(read_text(config_file)).get("format") == CHECKPOINT_FORMAT
     except (json.JSONDecodeError, AttributeError) as error:

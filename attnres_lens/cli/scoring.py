@@ -1,6 +1,5 @@
 """The command that scores a model on downstream tasks: `evaluate`."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,8 +78,7 @@ class EvaluateCommand:
         """Return how the model reads text: as the options say, or else as in its `training` by `train`."""
         from attnres_lens.loading import load_tokenizer
 
-        is_from_scratch = "text_digest" in training and not training.get("retrofit")
-        if not is_from_scratch:
+        if "text_digest" not in training or training.get("retrofit"):  # `train` did not make it from scratch
             training = {}
         tokenizer = self.tokenizer
         if tokenizer is None and not hasattr(getattr(model, "tokenizer", None), "name_or_path"):
@@ -88,19 +86,20 @@ class EvaluateCommand:
         return {
             "tokenizer": load_tokenizer(tokenizer, self.trust_remote_code) if tokenizer else None,
             "max_length": training.get("seq_len") if self.max_length is None else self.max_length,
-            "use_bos": False if is_from_scratch else None,
         }
 
 
 def _latest_checkpoint(name: str) -> str:
     """Return the latest checkpoint in a folder of them, and say which it is. Any other name is returned as it is."""
+    from attnres_lens.loading import latest_checkpoint
+
     folder = Path(name).expanduser()
-    numbered = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    if not numbered or (folder / CONFIG_FILE).is_file():
+    latest = latest_checkpoint(folder)
+    if latest is None or (folder / CONFIG_FILE).is_file():
         return name
-    latest = max(numbered, key=lambda path: int(path.name.removeprefix("checkpoint-")))
-    print(f"Scoring {latest}.")
-    return str(latest)
+    _, checkpoint = latest
+    print(f"Scoring {checkpoint}.")
+    return str(checkpoint)
 
 
 def _run_beside(checkpoint: str) -> "xr.DataTree | None":

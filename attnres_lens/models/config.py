@@ -23,6 +23,9 @@ RETROFIT = "attnres_retrofit"
 #: The key by which a Hugging Face configuration says that its model was trained on UTF-8 bytes.
 READS_BYTES = "attnres_reads_bytes"
 
+#: The key under which a Hugging Face configuration keeps the length of the sequences that `train` showed its model.
+TRAINED_LENGTH = "attnres_trained_length"
+
 #: A `norm_eps` so small that it damps no scheme's first inputs, so that all schemes start as the same function.
 FAIR_NORM_EPS = 1e-12
 

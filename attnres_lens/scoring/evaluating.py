@@ -37,10 +37,10 @@ def evaluate(
         shots: How many solved examples go before each question. By default each task has its own number.
         limit: Score only this many documents of each task, the first ones.
         max_length: The most tokens that the model reads at once. By default it is the context that its configuration
-            states. Our own models state none, so give the length that they were trained on.
+            states, or the length used by `train --architecture`. Our own models state none, so give their length.
         tokenizer: By default the model's own. A model with 256 tokens and no tokenizer reads bytes.
         use_bos: Use the tokenizer's start token as the harness does. `train` never shows one to a model, so by default
-            our own models get none.
+            our own models and those of `train --architecture` get none.
         batch_size: How many sequences go into one pass.
         include_path: A folder of further YAML files, whose tasks can then be given by name.
 

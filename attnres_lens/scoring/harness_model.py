@@ -23,6 +23,7 @@ from attnres_lens.hooks.core.inputs import device_of, prepare, vocabulary_size
 from attnres_lens.hooks.core.losses import is_encoder_decoder, logits_of
 from attnres_lens.hooks.core.tensors import at_least_float32
 from attnres_lens.models import Transformer
+from attnres_lens.models.config import TRAINED_LENGTH
 from attnres_lens.scoring.tokenising import Tokenising
 
 #: The harness takes this for the context of a model that states none.
@@ -51,7 +52,9 @@ class HarnessModel(LM):
         self.model: Any = model
         self.batch_size = batch_size
         self._require_causal()
-        self.text = Tokenising.of(model, tokenizer, not isinstance(model, Transformer) if use_bos is None else use_bos)
+        if use_bos is None:
+            use_bos = not isinstance(model, Transformer) and _trained_length(model) is None
+        self.text = Tokenising.of(model, tokenizer, use_bos)
         self.max_length = _context_of(model, self.text.tokenizer, max_length)
         #: By task, the documents in which a question lost its beginning, and those that were read in several windows.
         self.cut_questions: dict[str, set[int]] = defaultdict(set)
@@ -181,14 +184,22 @@ def _not_causal(model: nn.Module, reason: str) -> InputError:
     return InputError(f"Only a causal language model can be scored, and {type(model).__name__} is not one: {reason}.")
 
 
+def _trained_length(model: nn.Module) -> int | None:
+    """Return the length of the sequences on which `train` made this model of transformers, or None if it did not."""
+    return getattr(getattr(model, "config", None), TRAINED_LENGTH, None)
+
+
 def _context_of(model: nn.Module, tokenizer: Any, max_length: int | None) -> int:
-    """Return the context to score with: the one that was asked for, or else the one that the model states."""
+    """Return the context to score with: the one asked for, or else the one that the model was trained on or states."""
     config = getattr(model, "config", None)
     if max_length is not None:
         stated = resolve_max_length(config, default=0)
         if 0 < stated < max_length:
             raise InputError(f"max_length is {max_length:,}, but the model's context is {stated:,}.")
         return max_length
+    trained_length = _trained_length(model)
+    if trained_length is not None:
+        return trained_length
     stated = resolve_max_length(config, None if isinstance(model, Transformer) else tokenizer, default=0)
     if stated > 0:
         return stated

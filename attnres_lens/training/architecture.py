@@ -14,7 +14,7 @@ from torch import nn
 
 from attnres_lens.errors import InputError, LensError, LensWarning
 from attnres_lens.hooks.core.inputs import SMALL_IDS
-from attnres_lens.models.config import READS_BYTES, ModelConfig
+from attnres_lens.models.config import READS_BYTES, TRAINED_LENGTH, ModelConfig
 from attnres_lens.retrofitting.handle import retrofit
 from attnres_lens.text import ByteTokenizer
 from attnres_lens.training import experts
@@ -23,6 +23,9 @@ from attnres_lens.training.config import ArchitectureConfig
 from attnres_lens.training.data import Corpus
 
 SPECIAL_IDS = ("pad_token_id", "bos_token_id", "eos_token_id")
+
+#: A vocabulary of bytes may have some special tokens too. A larger one was meant for a tokenizer.
+MAX_BYTE_VOCABULARY = 512
 
 #: Arguments of `forward` that give the same result sooner on a CPU, by the type of model. The plain form of Kimi's
 #: delta attention works on all pairs of tokens in a chunk, channel by channel, and its chunks have 64 by default.
@@ -55,7 +58,16 @@ class Architecture:
         assert config.architecture is not None
         vocab_size = ByteTokenizer.vocab_size if corpus.tokenizer is None else len(corpus.tokenizer)
         values = {"vocab_size": vocab_size} | read_values(config.architecture)
-        return cls(json.dumps(values, sort_keys=True), scheme.residual, scheme.block_size, config.bias_rate)
+        architecture = cls(json.dumps(values, sort_keys=True), scheme.residual, scheme.block_size, config.bias_rate)
+        if corpus.is_bytes and architecture.vocab_size > MAX_BYTE_VOCABULARY:
+            warnings.warn(
+                f"The text is read as bytes, so at most 256 of this {architecture.model_type}'s "
+                f"{architecture.vocab_size:,} tokens occur. Name its tokenizer with --tokenizer, or leave vocab_size "
+                "out of its configuration.",
+                LensWarning,
+                stacklevel=2,
+            )
+        return architecture
 
     @property
     def model_type(self) -> str:
@@ -99,17 +111,17 @@ class Architecture:
         faster = CPU_OPTIONS.get(self.model_type, {}) if device.type == "cpu" else {}
         return {"use_cache": False, **faster}
 
-    def build(self, corpus: Corpus) -> nn.Module:
-        """Return a new model on the CPU, in float32, with the tokenizer of `corpus`.
+    def build(self, corpus: Corpus, seq_len: int) -> nn.Module:
+        """Return a new model on the CPU, in float32, that is to read `corpus` in sequences of `seq_len`.
 
         The retrofit comes after the weights are drawn and changes no output, so under one seed every residual starts as
         the same function.
         """
         model = self._standard_model()
         self._check_balancing(model)
-        model.tokenizer = ByteTokenizer() if corpus.is_bytes else corpus.tokenizer
-        if corpus.is_bytes:
-            setattr(model.config, READS_BYTES, True)
+        _train_padding_row(model.get_input_embeddings())
+        _attach_tokenizer(model, corpus)
+        setattr(model.config, TRAINED_LENGTH, seq_len)
         self._add_residual(model)
         return model
 
@@ -201,3 +213,29 @@ class Architecture:
             raise InputError(
                 f"This configuration gives no working {self.model_type}. {type(error).__name__}: {reason:.400}"
             ) from error
+
+
+def _train_padding_row(embedding: nn.Module) -> None:
+    """Draw the padding token's embedding like the others, and let it learn.
+
+    transformers holds it at zero. But `train` never pads, so where that id occurs, it is a token of the text.
+    """
+    if isinstance(embedding, nn.Embedding) and embedding.padding_idx is not None:
+        spread = float(embedding.weight.detach().std())
+        nn.init.normal_(embedding.weight.detach()[embedding.padding_idx], std=spread)
+        embedding.padding_idx = None
+
+
+def _attach_tokenizer(model: Any, corpus: Corpus) -> None:
+    """Give the model the corpus' tokenizer, and let it generate with that one's special tokens.
+
+    The configuration's ids are another tokenizer's. Llama's would end each answer at the `#` of GPT-2's tokenizer.
+    """
+    from transformers import GenerationConfig
+
+    model.tokenizer = ByteTokenizer() if corpus.is_bytes else corpus.tokenizer
+    if corpus.is_bytes:
+        setattr(model.config, READS_BYTES, True)
+    if model.tokenizer is not None:
+        special_ids = {name: getattr(model.tokenizer, name, None) for name in SPECIAL_IDS}
+        model.generation_config = GenerationConfig(**special_ids)

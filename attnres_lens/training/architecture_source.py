@@ -9,14 +9,24 @@ from typing import Any
 from attnres_lens.errors import InputError, LensWarning, NotFoundError
 from attnres_lens.hooks.core.inputs import published_tokenizer
 from attnres_lens.loading import first_line, may_be_hub_name
-from attnres_lens.models.config import CONFIG_FILE, READS_BYTES, RETROFIT
+from attnres_lens.models.config import CONFIG_FILE, READS_BYTES, RETROFIT, TRAINED_LENGTH
 from attnres_lens.text import read_text
 
 #: These keys describe the weights or the code that a configuration was published with, and we use neither.
 NOT_ARCHITECTURE = {
     *("architectures", "auto_map", "dtype", "torch_dtype", "quantization_config", "transformers_version"),
-    *(RETROFIT, READS_BYTES),
+    *(RETROFIT, READS_BYTES, TRAINED_LENGTH),
 }
+
+#: Each set holds the names that one size has in different models, ours among them.
+SYNONYMS = (
+    {"num_hidden_layers", "num_layers", "n_layers", "n_layer"},
+    {"hidden_size", "d_model", "n_embd"},
+    {"num_attention_heads", "num_heads", "n_heads", "n_head"},
+    {"intermediate_size", "ffn_dim", "d_ff", "d_mlp", "n_inner"},
+    {"num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"},
+    {"num_experts_per_tok", "num_experts_per_token", "moe_k"},
+)
 
 
 def read_values(source: str) -> dict[str, Any]:
@@ -96,14 +106,16 @@ def _config_file(source: str) -> Path:
 def _warn_of_misspelt_keys(values: dict[str, Any], config_class: Any) -> None:
     """transformers keeps a key that it does not know, and silently takes the default for the one that was meant.
 
-    Published configurations have many unknown keys, so only one that is nearly a missing key is reported.
+    Published configurations have many unknown keys, so one is reported only if it is nearly a missing key, or is
+    another model's name for one.
     """
     aliases = config_class.attribute_map
     known = {*dir(config_class), *aliases, *aliases.values()}
     stated = {aliases.get(key, key) for key in values}
     missing = [key for key in sorted(known) if aliases.get(key, key) not in stated and not key.startswith("_")]
     for key in sorted(values.keys() - known):
-        for meant in difflib.get_close_matches(key, missing, n=1, cutoff=0.9):
+        synonyms = [name for name in missing if any({key, name} <= names for names in SYNONYMS)]
+        for meant in synonyms[:1] or difflib.get_close_matches(key, missing, n=1, cutoff=0.9):
             warnings.warn(
                 f"The architecture's key {key!r} is not a setting of {config_class.__name__}. Closest: {meant!r}.",
                 LensWarning,

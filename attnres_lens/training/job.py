@@ -45,7 +45,7 @@ class TrainingJob:
         """Seed torch, and return the model to train on `device`."""
         torch.manual_seed(self.train.seed)
         if isinstance(self.model, Architecture):
-            return self.model.build(self.corpus).to(device)
+            return self.model.build(self.corpus, self.train.seq_len).to(device)
         model = self.model.model if isinstance(self.model, Tuning) else Transformer(self.model)
         return model.to(device)
 

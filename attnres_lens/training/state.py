@@ -1,6 +1,5 @@
 """Saving and restoring what a training run needs to go on: its weights and the optimizer's moments."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -10,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
 from attnres_lens.errors import InputError, NotFoundError
-from attnres_lens.loading import load_model
+from attnres_lens.loading import latest_checkpoint, load_model
 
 OPTIMIZER_FILE = "optimizer.safetensors"
 
@@ -39,11 +38,10 @@ def save_state(
 
 def restore_state(run: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> int:
     """Load the run's latest checkpoint into `model` and `optimizer`, and return its step. Return 0 if there is none."""
-    matches = [re.fullmatch(r"checkpoint-(\d+)", folder.name) for folder in checkpoints_of(run).glob("checkpoint-*")]
-    step = max((int(match[1]) for match in matches if match), default=0)
-    if step == 0:
+    latest = latest_checkpoint(checkpoints_of(run))
+    if latest is None:
         return 0
-    folder = checkpoints_of(run) / f"checkpoint-{step}"
+    step, folder = latest
     try:
         weights = load_model(folder).state_dict()
         moments = _read_moments(folder / OPTIMIZER_FILE)

@@ -117,9 +117,24 @@ def test_a_configuration_is_read_as_people_save_it(encoding):
     assert read_values(write_config(published, encoding)) == read_values("mine/config.json") == LLAMA
 
 
-def test_a_misspelt_key_is_reported():
-    with pytest.warns(al.LensWarning, match="'num_hiden_layers'.*Closest: 'num_hidden_layers'"):
-        read_values('{"model_type": "llama", "num_hiden_layers": 2}')
+@pytest.mark.parametrize("key", ["num_hiden_layers", "n_layers"])
+def test_a_misspelt_or_borrowed_key_is_reported(key):
+    with pytest.warns(al.LensWarning, match=f"'{key}'.*Closest: 'num_hidden_layers'"):
+        read_values(json.dumps({"model_type": "llama", key: 2}))
+
+
+def test_bytes_in_the_vocabulary_of_a_tokenizer_are_reported():
+    with pytest.warns(al.LensWarning, match="read as bytes.*32,000 tokens"):
+        job_of(LLAMA | {"vocab_size": 32000})
+
+
+@pytest.mark.slow
+def test_a_token_that_the_configuration_takes_for_padding_learns():
+    space = ord(" ")
+    model = job_of(LLAMA | {"pad_token_id": space}).make_model(CPU)
+    next_token_loss(model, torch.tensor([list(b"a b c")])).backward()
+    embedding = model.get_input_embeddings().weight
+    assert embedding.grad[space].any() and 0.01 < embedding[space].std() < 0.04
 
 
 @pytest.mark.slow
