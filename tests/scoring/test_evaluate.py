@@ -351,3 +351,32 @@ def test_a_checkpoint_of_another_architecture_is_scored_on_bytes(tmp_path, monke
     nats = -sum(loglikelihood(model, [10], text, 16) for text in texts) / sum(map(len, texts))
     stored = al.analysis.score_table(al.open_runs("runs"))["kimi"].xs("bits_per_byte", level="metric").iloc[0]
     assert stored[["value", "step"]].tolist() == pytest.approx([nats / math.log(2), 4], rel=1e-5)
+
+
+def test_a_checkpoint_of_an_architecture_reads_and_writes_as_it_was_trained_without_its_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tokenizer = small_tokenizer(adds_bos=True)
+    tokenizer.save_pretrained("tokenizer")
+    assert main(architectures.command(architectures.LLAMA, "--tokenizer=tokenizer", "--steps=1", "--out=a.zarr")) == 0
+    model = al.load_model("a.checkpoints/checkpoint-1")
+    assert model.generation_config.eos_token_id == 0  # Llama's own is 2, which is "!" here
+    expected = bits_per_byte(model, 16, partial(tokenizer.encode, add_special_tokens=False), 0)
+    scores = al.evaluate(model, write_task(tmp_path, "text"))
+    assert score(scores, "text", "bits_per_byte")[0] == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(al.NotFoundError, match=r"such as a\.checkpoints.checkpoint-1"):
+        al.load_model("a.checkpoints")
+
+
+@pytest.mark.parametrize("setting", ["doc_to_text", "doc_to_target"])
+def test_a_misspelt_column_is_reported(tmp_path, setting):
+    with pytest.warns(al.LensWarning, match=f"{setting} of ending is 'questoin'.*question, choices, answer"):
+        al.evaluate(tiny(), write_task(tmp_path, "ending", **{setting: "questoin"}), max_length=ROOMY, limit=2)
+
+
+def test_two_tasks_of_one_name_and_too_many_shots_are_refused(tmp_path):
+    task = write_task(tmp_path, "choice", fewshot_split="test")
+    with pytest.raises(al.InputError, match="are both the task 'choice'"):
+        al.evaluate(tiny(), [task, write_task(tmp_path, "choice", "copy", task="choice")], max_length=ROOMY)
+    with pytest.raises(al.InputError, match="at most 7 shots; got 8"):
+        al.evaluate(tiny(), task, shots=8, max_length=ROOMY)
+    assert al.evaluate(tiny(), task, shots=7, limit=1, max_length=512)["shots"].item() == 7
