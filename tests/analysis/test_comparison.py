@@ -22,7 +22,7 @@ def records():
 
 def over(record, steps, rate=1.0):
     """A run in memory, whose loss is its step."""
-    copies = [record.assign(loss=float(it), tokens_seen=rate * it) for it in steps]
+    copies = [record.assign(loss=float(step), tokens_seen=rate * step) for step in steps]
     return xr.concat(copies, xr.DataArray(list(steps), dims="step", name="step"))
 
 
@@ -40,7 +40,7 @@ def test_runs_are_aligned_by_step_or_by_tokens_seen(records):
 
 
 def test_differing_blocks_are_compared_by_source_and_what_a_run_lacks_is_nan(records):
-    runs = {it: records[it] for it in ("standard", "block", "full")}
+    runs = {name: records[name] for name in ("standard", "block", "full")}
     joined = align(runs)
     assert "block" not in joined.dims and joined["alpha"].sel(run="standard").isnull().all()
     for name in ("block", "full"):
@@ -48,21 +48,21 @@ def test_differing_blocks_are_compared_by_source_and_what_a_run_lacks_is_nan(rec
     assert joined["n_visible"].sel(reader="final").values.tolist() == [7, 4, 7]
     named = align(runs, names=["locality", "entropy"])
     np.testing.assert_allclose(named["locality_uniform"].sel(reader="final"), [1 / 7, 1 / 4, 1 / 7])
-    beside_standard = measure({it: records[it] for it in ("standard", "block")}, "alpha")
+    beside_standard = measure({name: records[name] for name in ("standard", "block")}, "alpha")
     np.testing.assert_array_equal(beside_standard, [np.nan * records["block"]["alpha"], records["block"]["alpha"]])
 
 
 def test_by_block_never_equates_blocks_of_different_sizes(records):
     with pytest.raises(al.InputError, match="blocks differ"):
-        measure({it: records[it] for it in ("block", "full")}, "share", by="block")
-    runs = {it: over(records[it], [0, 1]) for it in ("block", "full")}
+        measure({name: records[name] for name in ("block", "full")}, "share", by="block")
+    runs = {name: over(records[name], [0, 1]) for name in ("block", "full")}
     assert history(runs, "alpha", reader="final", block="embed").shape == (2, 2)
     with pytest.raises(al.InputError, match="other sources from run to run"):
         history(runs, "alpha", reader="final", block="block.2")
 
 
 def test_depths_are_matched_by_kind_at_relative_depth_and_stay_in_order(records):
-    joined = align({it: records[it] for it in ("block", "deep")})
+    joined = align({name: records[name] for name in ("block", "deep")})
     assert joined["reader"].values.tolist() == records["deep"]["reader"].values.tolist()
     own = ["embed", *(f"{kind}.{layer // 4}" for layer in range(12) for kind in ("attn", "mlp"))]
     assert joined["source_label"].sel(run="block").values.tolist() == own
@@ -74,10 +74,10 @@ def test_depths_are_matched_by_kind_at_relative_depth_and_stay_in_order(records)
 
 @pytest.mark.slow
 def test_stored_runs_join_as_records_do_and_one_without_a_record_is_nan(records, tmp_path):
-    stored = {name: al.open_run(al.save_run({1: it}, tmp_path / name)) for name, it in records.items()}
+    stored = {name: al.open_run(al.save_run({1: record}, tmp_path / name)) for name, record in records.items()}
     for names in (["standard", "block"], ["full", "deep", "standard"]):
-        expected = align({it: records[it] for it in names})
-        joined = align({"empty": xr.DataTree()} | {it: stored[it] for it in names} | {"fresh": records["block"]})
+        expected = align({name: records[name] for name in names})
+        joined = align({"empty": xr.DataTree()} | {name: stored[name] for name in names} | {"fresh": records["block"]})
         assert joined["mixing"].sel(run="empty").isnull().all()
         np.testing.assert_array_equal(joined["step"], [np.nan, *[1] * len(names), np.nan])
         for name in ("alpha", "input_rms"):
@@ -85,14 +85,14 @@ def test_stored_runs_join_as_records_do_and_one_without_a_record_is_nan(records,
 
 
 def test_full_minus_block_by_source_and_in_the_coarser_blocks(records):
-    pair = {it: records[it] for it in ("full", "block")}
-    full, block = (it["mixing"].values for it in pair.values())
+    pair = {name: records[name] for name in ("full", "block")}
+    full, block = (record["mixing"].values for record in pair.values())
     np.testing.assert_allclose(difference(pair, "alpha"), full - block, atol=1e-6)
-    full, block = (it[-1] / it[-1].sum() for it in (full, block))
+    full, block = (mixing[-1] / mixing[-1].sum() for mixing in (full, block))
     expected = np.add.reduceat(full - block, [0, 1, 3, 5])
     np.testing.assert_allclose(difference(pair, "share", by="block").sel(reader="final"), expected, atol=1e-6)
     with pytest.raises(al.InputError, match="standard has no alpha"):
-        difference({it: records[it] for it in ("full", "standard")}, "alpha")
+        difference({name: records[name] for name in ("full", "standard")}, "alpha")
     with pytest.raises(al.InputError, match="two runs"):
         difference(records, "mixing")
 
@@ -113,12 +113,12 @@ def test_only_runs_that_differ_in_a_stated_seed_alone_are_grouped(records):
     def run(name="block", **config):
         return records[name].assign_attrs(config=config)
 
-    runs = {f"a-seed{it}": run(seed=it, lr=1, every=it) for it in (10, 11)}
+    runs = {f"a-seed{seed}": run(seed=seed, lr=1, every=seed) for seed in (10, 11)}
     runs |= {"again": run(seed=10, lr=1), "other lr": run(seed=12, lr=2), "full": run("full", seed=13, lr=1)}
     runs |= {"x": run(), "y": run(), "seed0/b": run(train={"seed": 0}), "seed1/b": run(train={"seed": 1})}
-    alone = {it: [it] for it in ("again", "other lr", "full", "x", "y")}
+    alone = {name: [name] for name in ("again", "other lr", "full", "x", "y")}
     assert group_seeds(runs) == {"a": ["a-seed10", "a-seed11"], "b": ["seed0/b", "seed1/b"]} | alone
-    assert list(group_seeds({f"=1+1-seed{it}": run(seed=it) for it in (0, 1)})) == ["=1+1"]
+    assert list(group_seeds({f"=1+1-seed{seed}": run(seed=seed) for seed in (0, 1)})) == ["=1+1"]
 
 
 def test_a_band_is_the_range_over_seeds_and_a_lost_seed_is_not_skipped():
@@ -140,7 +140,7 @@ def test_only_the_records_asked_for_are_read(records, tmp_path, monkeypatch):
     monkeypatch.setattr(CheckedStore, "get_sync", lambda self, key, **rest: keys.append(key) or read(self, key, **rest))
 
     def matrices(result):
-        found = sorted(it.removeprefix("depth/") for it in keys if it.endswith(".0.0"))
+        found = sorted(key.removeprefix("depth/") for key in keys if key.endswith(".0.0"))
         keys.clear()
         return found, result
 
@@ -185,8 +185,8 @@ def test_with_seeds_the_margin_is_a_t_interval(records, seeds, test):
     from scipy import stats
 
     theirs, ours_ = [2.0, 2.2, 2.1], [1.98, 2.17, 2.075]
-    runs = {f"s{it}": contender(records["standard"], it, theirs[it]) for it in (2, 0, 1)}
-    runs |= {f"a{it}": contender(records["block"], it, loss) for it, loss in zip(seeds, ours_, strict=True)}
+    runs = {f"s{seed}": contender(records["standard"], seed, theirs[seed]) for seed in (2, 0, 1)}
+    runs |= {f"a{seed}": contender(records["block"], seed, loss) for seed, loss in zip(seeds, ours_, strict=True)}
     card = scorecard(runs).sel(model="a", claim="lower loss")
     low, high = getattr(stats, test)(
         ours_, theirs, **{"equal_var": False} if test == "ttest_ind" else {}
@@ -210,7 +210,8 @@ def test_the_scorecard_cannot_tell_from_runs_that_do_not_compare(records):
         card = scorecard({"a": model, "s": other}).sel(model="a", claim="lower loss")
         assert card["verdict"] == "cannot tell" and cause in card["evidence"].item()
     untrained = {
-        name: it.assign_coords(step=[0]).assign(train_grad_norm=0) for name, it in {"a": model, "s": standard}.items()
+        name: record.assign_coords(step=[0]).assign(train_grad_norm=0)
+        for name, record in {"a": model, "s": standard}.items()
     }
     assert verdicts(untrained) == ["cannot tell"] * 6
     with pytest.raises(al.InputError, match="AttnRes run"):

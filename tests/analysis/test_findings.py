@@ -19,7 +19,7 @@ def train(path, residual="block", seed=0, steps=12, every=2, lr=3e-3, before=Non
     """`before(model, step)` may break the model, and `factor(step)` scales the loss."""
     torch.manual_seed(seed)
     model = Transformer(ModelConfig(residual=residual, n_layers=2, d_model=32, block_size=2))
-    optimizer = torch.optim.AdamW([it for name, it in model.named_parameters() if not name.endswith(skip)], lr)
+    optimizer = torch.optim.AdamW([weight for name, weight in model.named_parameters() if not name.endswith(skip)], lr)
     with al.Recorder(model, path / "run.zarr", every=every, tokens=32) as rec:
         for step in range(steps + 1):
             if before:
@@ -35,7 +35,7 @@ def train(path, residual="block", seed=0, steps=12, every=2, lr=3e-3, before=Non
 
 
 def found(run, step=None):
-    return [(it["kind"], it["step"], it["where"]) for it in findings(run, step).to_dataframe().to_dict("records")]
+    return [(row["kind"], row["step"], row["where"]) for row in findings(run, step).to_dataframe().to_dict("records")]
 
 
 @pytest.mark.parametrize(("residual", "seed"), [("standard", 201), ("block", 202), ("full", 203)])
@@ -63,7 +63,7 @@ def test_non_finite_values_are_traced_to_where_they_began(tmp_path, monkeypatch)
 def test_an_infinite_gradient_counts_unless_the_loss_scale_overflowed(tmp_path):
     def poison(model, step):
         if step == 4:
-            next(model.layers[0].mlp.fn.parameters()).register_hook(lambda it: it + np.inf)
+            next(model.layers[0].mlp.fn.parameters()).register_hook(lambda grad: grad + np.inf)
 
     run = train(tmp_path, steps=4, before=poison)
     assert found(run) == [("non_finite", 4, "mlp.0")]
@@ -86,12 +86,12 @@ def test_a_reader_collapsed_onto_one_block(tmp_path):
     def aim(model, step):
         """Give the embedding a channel of its own, and a query that looks for it."""
         model.embed.weight[:, 0] = 1
-        (query,) = [it for name, it in model.named_parameters() if name.endswith("query")][-1:]
+        (query,) = [weight for name, weight in model.named_parameters() if name.endswith("query")][-1:]
         query[0] = 10
 
     run = train(tmp_path, steps=4, before=aim)
     assert ("collapsed_reader", 4, "final") in found(run)
-    assert any("final puts 100.0% on embed" in it for it in findings(run)["text"].values)
+    assert any("final puts 100.0% on embed" in text for text in findings(run)["text"].values)
 
 
 @pytest.mark.slow
@@ -110,7 +110,7 @@ def test_magnitudes_run_away_under_a_huge_learning_rate(tmp_path):
 @pytest.mark.slow
 def test_a_gradient_spike_is_found_in_the_records_and_between_them(tmp_path):
     run = train(tmp_path, steps=14, factor=lambda step: {9: 2000, 12: 500}.get(step, 1))
-    assert [it[:2] for it in found(run)] == [("gradient_spike", 9), ("gradient_spike", 12)]
+    assert [finding[:2] for finding in found(run)] == [("gradient_spike", 9), ("gradient_spike", 12)]
     norms = run["scalars"]["grad_norm"].values
     assert findings(run)["value"][0] == pytest.approx(norms[9] / np.median(norms[:9]))
 

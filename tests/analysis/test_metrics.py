@@ -38,7 +38,7 @@ def standard():
 
 
 def planted(record, **arrays):
-    return record.assign({name: record[name].copy(data=np.asarray(it, float)) for name, it in arrays.items()})
+    return record.assign({name: record[name].copy(data=np.asarray(values, float)) for name, values in arrays.items()})
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_drift_and_settling_of_a_planted_path(standard, tmp_path):
         return planted(standard, mixing=mixing).drop_vars("fingerprint")
 
     path = {0: 0.0, 10: 0.78, 20: 0.5, 30: 0.75, 40: 0.82, 50: 0.8}
-    run = al.open_run(al.save_run({step: moved(it) for step, it in path.items()}, tmp_path / "run.zarr"))
+    run = al.open_run(al.save_run({step: moved(amount) for step, amount in path.items()}, tmp_path / "run.zarr"))
     found = drift(run)
     np.testing.assert_allclose(found["from_first"], list(path.values()))
     np.testing.assert_allclose(found["to_last"], [0.8, 0.02, 0.3, 0.05, 0.02, 0], atol=1e-12)

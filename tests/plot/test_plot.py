@@ -32,7 +32,7 @@ def test_mixing_has_a_panel_before_attention_and_one_before_the_mlp(records):
 
 
 def test_block_boundaries_are_drawn_only_where_there_are_blocks(records):
-    (shape,) = [it for it in al.plot.mixing(records["block"]).layout.shapes if it.xref == "x"]
+    (shape,) = [shape for shape in al.plot.mixing(records["block"]).layout.shapes if shape.xref == "x"]
     lines = np.array(re.findall(r"-?[\d.]+", shape.path), float).reshape(-1, 4)
     assert [x0 for x0, _, x1, _ in lines if x0 == x1] == [0.5, 4.5]
     assert [y0 for _, y0, _, y1 in lines if y0 == y1] == [1.5, 2.5]
@@ -41,7 +41,7 @@ def test_block_boundaries_are_drawn_only_where_there_are_blocks(records):
 
 def test_runs_share_one_colour_scale_that_noise_cannot_stretch(records):
     figure = al.plot.mixing(records)
-    assert [it.coloraxis for it in heatmaps(figure)] == ["coloraxis"] * 6
+    assert [trace.coloraxis for trace in heatmaps(figure)] == ["coloraxis"] * 6
     assert (figure.layout.coloraxis.cmin, figure.layout.coloraxis.cmax) == (0, 1)
     signed = records["gpt2"].assign(mixing=-3 * records["gpt2"]["mixing"])
     assert al.plot.mixing(signed).layout.coloraxis.cmin == pytest.approx(-3)
@@ -49,7 +49,7 @@ def test_runs_share_one_colour_scale_that_noise_cannot_stretch(records):
 
 def test_alpha_is_shown_for_the_runs_that_have_one(records):
     figure = al.plot.alpha(records)
-    assert [it.name for it in heatmaps(figure)] == ["block", "block", "full", "full"]
+    assert [trace.name for trace in heatmaps(figure)] == ["block", "block", "full", "full"]
     np.testing.assert_allclose(np.nansum(heatmaps(figure)[0].z, axis=1), 1, rtol=1e-6)
     with pytest.raises(al.InputError, match="no alpha"):
         al.plot.alpha(records["gpt2"])
@@ -60,7 +60,9 @@ def test_an_unknown_cell_is_told_from_an_unseen_one():
     for parameter in port.steps[6].fn.proj.parameters():
         parameter.data.zero_()
     figure = al.plot.mixing(al.capture(port, tokens(vocab=VOCAB)))
-    marked = {(x, y) for it in figure.select_traces({"type": "scatter"}) for x, y in zip(it.x, it.y, strict=True)}
+    marked = {
+        (x, y) for trace in figure.select_traces({"type": "scatter"}) for x, y in zip(trace.x, trace.y, strict=True)
+    }
     assert marked == {("attn.3", "mlp.3"), ("attn.3", "final")}
 
 
@@ -86,7 +88,11 @@ def test_runs_of_different_depth_share_a_relative_axis_and_keep_their_colours(re
     figure = al.plot.dilution(records)
     assert figure.layout.xaxis.title.text == "relative depth"
     assert {(trace.x[0], trace.x[-1]) for trace in figure.data} == {(0, 1)}
-    assert len({(it.name, it.line.color) for it in figure.data}) == len({it.line.color for it in figure.data}) == 3
+    assert (
+        len({(trace.name, trace.line.color) for trace in figure.data})
+        == len({trace.line.color for trace in figure.data})
+        == 3
+    )
 
 
 @pytest.mark.slow
@@ -94,7 +100,7 @@ def test_each_run_shows_its_latest_record_up_to_the_step(records, tmp_path):
     al.save_run({0: records["block"], 10: al.capture(ours(block_size=4, seed=1), tokens())}, tmp_path / "a.zarr")
     al.save_run({20: records["gpt2"]}, tmp_path / "b.zarr")
     runs = al.open_runs(tmp_path)
-    assert [it.name for it in al.plot.dilution(runs, step=9).data[:2]] == ["a · step 0", "b · step 20"]
+    assert [trace.name for trace in al.plot.dilution(runs, step=9).data[:2]] == ["a · step 0", "b · step 20"]
     assert al.plot.dilution(runs["a"]).data[0].name == "a · step 10"
     np.testing.assert_array_equal(heatmaps(al.plot.mixing(runs, step=9))[1].z, records["block"]["mixing"][1::2])
 
@@ -112,8 +118,10 @@ def test_a_long_loss_curve_is_thinned_and_keeps_its_spikes(tmp_path):
 def test_a_training_loss_fades_only_behind_its_own_held_out_loss(tmp_path):
     for name, held_out in {"both": (0, 50, 99), "plain": ()}.items():
         with RunWriter(tmp_path / f"{name}.zarr") as writer:
-            writer.log({it: {"loss": 2.0} | ({"held_out_loss": 3.0} if it in held_out else {}) for it in range(100)})
-    dense = {it.name: it.opacity for it in al.plot.loss(al.open_runs(tmp_path)).data if len(it.x) == 100}
+            writer.log(
+                {step: {"loss": 2.0} | ({"held_out_loss": 3.0} if step in held_out else {}) for step in range(100)}
+            )
+    dense = {trace.name: trace.opacity for trace in al.plot.loss(al.open_runs(tmp_path)).data if len(trace.x) == 100}
     assert dense["both"] < dense["plain"] == 1
 
 
@@ -134,9 +142,9 @@ def test_what_cannot_be_plotted_is_said(data):
 @pytest.fixture(scope="module")
 def seeds():
     """Three seeds of a run with three records, in memory."""
-    found = [al.capture(ours(seed=it), tokens()) for it in range(5)]
+    found = [al.capture(ours(seed=seed), tokens()) for seed in range(5)]
     steps = xr.DataArray([0, 5, 10], dims="step", name="step")
-    runs = [xr.concat(found[it : it + 3], steps).assign(tokens_seen=7.0 * steps) for it in range(3)]
+    runs = [xr.concat(found[start : start + 3], steps).assign(tokens_seen=7.0 * steps) for start in range(3)]
     return {f"b-seed{seed}": run.assign_attrs(config={"seed": seed}) for seed, run in enumerate(runs)}
 
 
@@ -152,7 +160,7 @@ def test_ratios_are_drawn_in_log_space_around_uniform(records):
 
 
 def test_a_difference_has_a_diverging_scale_that_noise_cannot_fill(records):
-    figure = al.plot.difference({it: records[it] for it in ("full", "block")}, "mixing")
+    figure = al.plot.difference({name: records[name] for name in ("full", "block")}, "mixing")
     gap = (records["full"]["mixing"].values - records["block"]["mixing"].values)[1::2]
     np.testing.assert_array_equal(heatmaps(figure)[1].z, gap)
     assert figure.layout.coloraxis.cmin == -figure.layout.coloraxis.cmax <= -np.nanmax(abs(gap))
@@ -173,14 +181,14 @@ def test_a_cells_history_and_depth_by_step(seeds):
 
 def test_the_three_panels_show_seeds_as_a_mean_and_a_range(seeds):
     figure = al.plot.dynamics(seeds, step=5, seeds=True)
-    titles = [figure.layout[it].title.text for it in ("yaxis", "yaxis2", "yaxis3")]
+    titles = [figure.layout[axis].title.text for axis in ("yaxis", "yaxis2", "yaxis3")]
     assert titles == ["loss of the record", "block_rms (median)", "param_grad_norm"]
-    panels = {"y": [it["loss"] for it in seeds.values()], "y3": [it["param_grad_norm"][1] for it in seeds.values()]}
+    panels = {"y": [run["loss"] for run in seeds.values()], "y3": [run["param_grad_norm"][1] for run in seeds.values()]}
     for axis, values in panels.items():
         band, line = figure.select_traces({"yaxis": axis})
         np.testing.assert_allclose(line.y, np.mean(values, 0))
         np.testing.assert_array_equal(band.y, [*np.min(values, 0), *np.max(values, 0)[::-1]])
-    assert [it.name for it in figure.data if it.showlegend] == ["b · 3 seeds · step 5"]
+    assert [trace.name for trace in figure.data if trace.showlegend] == ["b · 3 seeds · step 5"]
 
 
 def test_means_by_kind_stand_beside_uniform_and_ranks_are_counted(records):

@@ -28,7 +28,7 @@ def results():
 def run(tmp_path_factory, results):
     path = tmp_path_factory.mktemp("runs") / "=run.zarr"
     models = {0: ours(seed=1), 10: ours()}
-    al.save_run({step: al.capture(it, IDS, per_token=True) for step, it in models.items()}, path)
+    al.save_run({step: al.capture(model, IDS, per_token=True) for step, model in models.items()}, path)
     al.save_ablation(al.ablate(models[0], IDS), path, step=0)
     for result in results.values():
         al.save_ablation(result, path)
@@ -36,7 +36,7 @@ def run(tmp_path_factory, results):
 
 
 def words(figure):
-    return " ".join([*(it.text for it in figure.layout.annotations), *(it.name or "" for it in figure.data)])
+    return " ".join([*(note.text for note in figure.layout.annotations), *(trace.name or "" for trace in figure.data)])
 
 
 @torch.no_grad()
@@ -63,8 +63,8 @@ def test_a_logarithmic_change_lies_on_its_ticks(results):
     planted = [1, 0.1, 0, -0.1, -1, 0.01, 10]
     figure = al.plot.ablation(results["source"].assign(loss_change=("source", planted)), log=True)
     ticks = dict(zip(map(float, figure.layout.yaxis.ticktext), figure.layout.yaxis.tickvals, strict=True))
-    assert [y for y, it in zip(figure.data[0].y, planted, strict=True) if it != 0.01] == pytest.approx(
-        [ticks[it] for it in planted if it != 0.01]
+    assert [y for y, change in zip(figure.data[0].y, planted, strict=True) if change != 0.01] == pytest.approx(
+        [ticks[change] for change in planted if change != 0.01]
     )
 
 
@@ -94,14 +94,14 @@ def test_ablations_are_exported_and_reported(run, results, tmp_path):
 
 
 def test_the_text_is_coloured_by_each_tokens_own_weight_or_entropy(run):
-    alphas = [it[0].detach().flatten(0, 1).numpy() for it in paper_formula(ours(), IDS)[0]]
+    alphas = [alpha[0].detach().flatten(0, 1).numpy() for alpha in paper_formula(ours(), IDS)[0]]
     (bars,) = al.plot.text(run, "token_alpha", reader="final", block="block.1").data
     np.testing.assert_allclose(bars.marker.color, alphas[-1][:, 1], atol=1e-5)
     assert bars.text == ("&lt;", "b", "&gt;", "↵", "&#37;", "&#36;", "x", "&#36;", "\u00a0", "=")
     assert bars.y.tolist() == [0] * 5 + [1] * 5
-    expected = np.mean([entropy(it, axis=1) for it in alphas[1:]], axis=0)
+    expected = np.mean([entropy(alpha, axis=1) for alpha in alphas[1:]], axis=0)
     np.testing.assert_allclose(al.plot.text(run).data[0].marker.color, expected, atol=1e-5)
-    seeing = np.mean([it[:, 2] for it in alphas[3:]], axis=0)
+    seeing = np.mean([alpha[:, 2] for alpha in alphas[3:]], axis=0)
     np.testing.assert_allclose(
         al.plot.text(run, "token_mixing", source="attn.1").data[0].marker.color, seeing, atol=1e-5
     )
@@ -129,7 +129,7 @@ def test_a_token_has_its_own_matrix_and_shares_that_add_up_to_its_logit(run):
 
 def test_a_mean_over_heads_is_called_so_and_only_for_its_run():
     looks = {"many": al.capture(ours(depth_heads=4), IDS, per_token=True), "one": al.capture(ours(), IDS)}
-    runs = {key: it.expand_dims(step=[1, 2]) for key, it in looks.items()}
+    runs = {key: look.expand_dims(step=[1, 2]) for key, look in looks.items()}
     for figure in (
         al.plot.heatmap(runs, "ratio_to_uniform"),
         al.plot.depth_by_step(runs, "locality"),
@@ -138,15 +138,15 @@ def test_a_mean_over_heads_is_called_so_and_only_for_its_run():
     ):
         assert "mean of 4 heads" in words(figure)
     for figure in (al.plot.profile(runs, "alpha_entropy"), al.plot.history(runs, "locality"), al.plot.drift(runs)):
-        assert {it.name[:3] for it in figure.data if "mean of 4 heads" in it.name} == {"man"}
+        assert {trace.name[:3] for trace in figure.data if "mean of 4 heads" in trace.name} == {"man"}
         assert "heads" not in figure.layout.annotations[0].text
     assert words(al.plot.difference(runs, "share")).count("mean of 4 heads") == 1
 
 
 def test_an_ablated_model_is_no_seed_of_the_papers_and_no_match_for_a_baseline():
-    assert {it: getattr(ModelConfig, it) for it in ABLATIONS} == PAPER
+    assert {name: getattr(ModelConfig, name) for name in ABLATIONS} == PAPER
     models = {"plain": ours(), "raw": ours(key_norm=False), "standard": ours("standard")}
-    runs = {key: al.capture(it, IDS).assign_attrs(config={"seed": len(key)}) for key, it in models.items()}
+    runs = {key: al.capture(model, IDS).assign_attrs(config={"seed": len(key)}) for key, model in models.items()}
     assert list(al.analysis.group_seeds(runs).values()) == [["plain"], ["raw"], ["standard"]]
     card = al.analysis.scorecard(runs).sel(claim="lower loss")
     assert np.isfinite(card["value"].values).tolist() == [True, False]

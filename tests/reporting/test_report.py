@@ -37,9 +37,9 @@ def test_the_report_opens_offline_with_its_findings_and_figures(folder, tmp_path
     assert main(["report", str(folder), "-o", str(tmp_path / "new" / "r.html")]) == 0
     context = chromium.new_context(offline=True)
     page, requests, errors = context.new_page(), [], []
-    page.on("request", lambda it: requests.append(it.url))
+    page.on("request", lambda request: requests.append(request.url))
     page.on("pageerror", errors.append)
-    page.on("console", lambda it: it.type == "error" and errors.append(it.text))
+    page.on("console", lambda message: message.type == "error" and errors.append(message.text))
     page.goto((tmp_path / "new" / "r.html").as_uri())
     assert page.locator(".figure:has(.main-svg)").count() == page.locator(".figure").count() == 13
     assert page.locator("#runs td:first-child").all_text_contents() == NAMES
@@ -48,7 +48,7 @@ def test_the_report_opens_offline_with_its_findings_and_figures(folder, tmp_path
     assert f"{NAMES[0]} · step 10" in page.locator(".legendtext").all_text_contents()
     drawn = page.locator("section:has(h2:text-is('Depth mixing')) .figure").evaluate("it => [...it._fullData[0].z[3]]")
     np.testing.assert_allclose(drawn, al.open_runs(folder)[NAMES[0]]["depth"]["mixing"][-1, -1])
-    assert errors == [] and [it for it in requests if not it.startswith(("data:", "blob:"))] == [page.url]
+    assert errors == [] and [url for url in requests if not url.startswith(("data:", "blob:"))] == [page.url]
     context.close()
 
 
@@ -69,7 +69,7 @@ def test_an_export_has_a_row_for_every_value(folder, tmp_path, monkeypatch):
     table, runs = pd.read_csv(tmp_path / "m.csv"), al.open_runs(folder)
     assert list(table) == ["run", "step", "reader", "source", "mixing"]
     assert table["run"].unique().tolist() == [NAMES[0], "'=1+1"]
-    np.testing.assert_allclose(table["mixing"], np.ravel([it["depth"]["mixing"] for it in runs.values()]), rtol=1e-12)
+    np.testing.assert_allclose(table["mixing"], np.ravel([run["depth"]["mixing"] for run in runs.values()]), rtol=1e-12)
     assert table.iloc[49 + 7 + 1, 1:4].tolist() == [10, "mlp.0", "attn.0"]
 
     metric = pd.read_csv(export(runs, "locality", tmp_path / "m.csv", step=4))
@@ -90,7 +90,7 @@ def test_a_live_run_keeps_its_loss_beside_a_capture(tmp_path):
     al.save_run({0: al.capture(model, tokens())}, tmp_path / "theirs.zarr")
     runs, theirs = al.open_runs(tmp_path), next_token_loss(model, tokens()).item()
     for figure in (al.plot.dynamics(runs), al.plot.loss(runs)):
-        assert [list(it.y) for it in figure.data if it.xaxis in (None, "x")] == [logged]
+        assert [list(trace.y) for trace in figure.data if trace.xaxis in (None, "x")] == [logged]
     table = pd.read_csv(export(runs, "loss", tmp_path / "loss.csv")).groupby("run")["loss"].agg(list)
     assert table.to_dict() == {"mine": logged, "theirs": [pytest.approx(theirs)]}
     assert al.analysis.history(runs["mine"], "loss").values.tolist() == logged
@@ -101,8 +101,8 @@ def test_text_stays_text_and_numbers_stay_numbers():
     values = xr.DataArray(-np.arange(1.0, 10), {"run": texts}, name="=name")
     rows = list(csv.reader(io.StringIO(to_csv(values)), quoting=csv.QUOTE_NONNUMERIC))
     assert rows[0] == ["run", "'=name"]
-    assert [it[0] for it in rows[1:]] == [f"'{it}" for it in texts[:7]] + texts[7:]
-    assert [it[1] for it in rows[1:]] == values.values.tolist()
+    assert [row[0] for row in rows[1:]] == [f"'{text}" for text in texts[:7]] + texts[7:]
+    assert [row[1] for row in rows[1:]] == values.values.tolist()
 
 
 @pytest.mark.slow
@@ -131,8 +131,8 @@ def test_bad_input_is_named_and_no_file_is_harmed(folder, tmp_path, capsys):
         "step must be": ["export", "alpha", folder, "--step", "-1", "-o", tmp_path / "a.csv"],
     }
     for cause, args in cases.items():
-        assert main([str(it) for it in args]) == 2 and cause in capsys.readouterr().err
-    assert [(it.name, it.read_text()) for it in tmp_path.iterdir()] == [("train.py", "kept")]
+        assert main([str(argument) for argument in args]) == 2 and cause in capsys.readouterr().err
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("train.py", "kept")]
 
 
 @pytest.mark.slow

@@ -79,10 +79,10 @@ def test_a_planted_power_law_and_multiplier_come_back():
     losses = {
         arm: np.outer(9 * (gain * compute) ** -0.06, [0.99, 1, 1.01]) for arm, gain in {"a": 1, "b": 1.25}.items()
     }
-    table = studies.table(planted(losses, "compute", points={str(it): {"compute": it} for it in compute}))
+    table = studies.table(planted(losses, "compute", points={str(amount): {"compute": amount} for amount in compute}))
     np.testing.assert_allclose(table["exponent"], -0.06)
     np.testing.assert_allclose(table["multiplier"], [np.nan, 1.25])
-    assert any("-0.06" in it.name for it in studies.figure(table).data)
+    assert any("-0.06" in trace.name for trace in studies.figure(table).data)
 
 
 def test_the_best_shape_spans_those_that_cannot_be_told_from_it():
@@ -115,7 +115,7 @@ def test_runs_that_do_not_compare_are_refused(change, message):
 def test_studies_are_told_apart_by_folder():
     runs = planted({"a": [[1.0]]}) | planted({"a": [[2.0]]}, folder="again") | {"plain": xr.DataTree()}
     found = studies.find(runs)
-    assert {name: studies.table(it)["loss"].item() for name, it in found.items()} == {"s": 1.0, "again (s)": 2.0}
+    assert {name: studies.table(study)["loss"].item() for name, study in found.items()} == {"s": 1.0, "again (s)": 2.0}
     with pytest.raises(al.InputError, match="several studies"):
         studies.table(runs)
 
@@ -123,7 +123,7 @@ def test_studies_are_told_apart_by_folder():
 def test_names_stay_text(tmp_path):
     table = studies.table(planted({"<b>%{y}": [[1.0]], "=1+1": [[2.0]]}))
     with studies.save(table, tmp_path)[0].open(encoding="utf-8") as file:
-        assert [(it["arm"], it["loss"]) for it in csv.DictReader(file)] == [("<b>%{y}", "1.0"), ("'=1+1", "2.0")]
+        assert [(row["arm"], row["loss"]) for row in csv.DictReader(file)] == [("<b>%{y}", "1.0"), ("'=1+1", "2.0")]
     assert studies.figure(table).layout.yaxis.ticktext[0] == "&lt;b&gt;&#37;{y}"
 
 
