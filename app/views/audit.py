@@ -15,7 +15,6 @@ from attnres_lens.hooks.audit.report import Audit
 from attnres_lens.reporting import model_facts, sections
 from attnres_lens.reporting.model_facts import WiringRow
 from views import parts
-from views.spikes import STYLE
 
 ADD_AUDIT = """al.add_audit(model, "Some text.", "runs/mine.zarr")  # after the recorder has closed"""
 NO_AUDIT = "It stores no audit. A new attnres-lens capture does, and one call adds it to any other run."
@@ -23,7 +22,6 @@ NO_AUDIT = "It stores no audit. A new attnres-lens capture does, and one call ad
 
 def show(view: PageContext, bar: DeltaGenerator) -> None:
     """Show a line for each stored audit, and one run's departures and wiring. The menu of runs goes into `bar`."""
-    st.html(STYLE)
     audits = {name: model_facts.stored_audit(run) for name, run in view.runs.items()}
     audited = {name: audit for name, audit in audits.items() if audit is not None}
     most_telling = min(audited, key=lambda name: audited[name].ok, default=None)

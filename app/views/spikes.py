@@ -4,7 +4,6 @@ import html
 import uuid
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import address
@@ -27,7 +26,6 @@ from attnres_lens.reporting.sections import Section
 from views import parts
 from views.screen import reveal_card
 
-STYLE = Path(__file__).with_name("diagnostics.css")
 #: In the menu of a run's spikes, this stands for all its steps.
 WHOLE_RUN = "all"
 AROUND = 30
@@ -165,7 +163,6 @@ def _batch(run: xr.DataTree, incident: Incident) -> None:
     if record["worst_sequence"].values[0] < 0:
         markup.note("Its record has no loss for each token, so it has no worst sequences.")
         return
-    st.html(STYLE)
     sequences = _rows(record, "worst_sequence", "worst_sequence_loss", "worst_sequence_text")
     head = [f"row at step {int(record['step']):,}", "mean loss", "text"]
     markup.table("batch", head, [[str(row), f"{loss:.3g}", _quoted(text)] for row, loss, text in sequences])

@@ -20,7 +20,7 @@ def test_a_click_on_a_spike_opens_its_sublayer_or_its_batch(site, visit):
 
     click_at(page, "loss", peak, losses[peak])
     expect(page.locator(".st-key-card-spike")).to_contain_text(f"It began in {CULPRIT}")
-    expect(page.locator(".st-key-head-spike")).to_be_in_viewport()
+    expect(page.locator(".st-key-card-spike .lens-note")).to_be_in_viewport(ratio=1)
     assert (query(page)["of"], query(page)["spike"]) == (["mine"], [str(BAD_UPDATE + 1)])
     evidence = f"spike-{BAD_UPDATE + 1}"
     updates = drawn(page, evidence, "customdata", 2)
