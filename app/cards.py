@@ -1,6 +1,6 @@
 """A figure with its caption and downloads. What it cannot show becomes a sentence, never a traceback."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
@@ -59,7 +59,7 @@ def attempt(call: partial[T]) -> tuple[T | None, list[str]]:
 
 def _try(call: partial, finish: Callable | None = None) -> tuple[Any, list[str], list[tuple[str, markup.Tone]]]:
     """Return what `attempt` does, after `finish`, and its notes."""
-    late = _late_runs(call)
+    late = late_runs(call.args[0], results.step_of(call)) if _is_of_runs(call) else {}
     left_out = list(late)
     notes: list[tuple[str, markup.Tone]] = []
     if late:
@@ -82,12 +82,11 @@ def _try(call: partial, finish: Callable | None = None) -> tuple[Any, list[str],
     return None, left_out, notes
 
 
-def _late_runs(call: partial) -> dict[str, int]:
-    """Return the first step of each run that begins after the call's `step`. Its first record would stand in."""
-    step = results.step_of(call)
-    if step is None or not _is_of_runs(call):
+def late_runs(runs: Mapping[str, xr.DataTree], step: int | None) -> dict[str, int]:
+    """Return the first step of each run that begins after `step`, for which its first record would stand in."""
+    if step is None:
         return {}
-    firsts = {name: first_step(run) for name, run in call.args[0].items()}
+    firsts = {name: first_step(run) for name, run in runs.items()}
     return {name: first for name, first in firsts.items() if first is not None and first > step}
 
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import address
 import markup
-from cards import card, chart, remembered
+from cards import card, chart, late_runs, remembered
 from controls import PageContext, Runs, choose_step, toolbar
 
 from attnres_lens import analysis, plot
@@ -14,7 +14,6 @@ from attnres_lens.analysis.selection import over_training
 from attnres_lens.reporting import sections, tables
 from attnres_lens.reporting.sections import Section
 from views import parts
-from views.mixing import BY
 
 #: What can be drawn over training, beside the quantities by depth and the logged scalars.
 SINGLE_NUMBERS = ("growth", "block_growth", "gradient_evenness", "loss", "model_grad_norm", "head_grad_norm")
@@ -67,7 +66,11 @@ def _difference(view: PageContext, step: int | None) -> None:
         pair = {first: view.runs[first], second: view.runs[second]}
         depths = {record.sizes["source"] for record in analysis.records(pair).values()}
         offered = DIFFERENCES if len(depths) < 2 else {key: DIFFERENCES[key] for key in ("ratio_to_uniform", "mixing")}
-        name, by = address.segments("Of", "show", offered), address.segments("By", "by", BY)
+        name, by = address.segments("Of", "show", offered), address.segments("By", "by", parts.BY)
+    late = late_runs(pair, step)
+    if late:
+        markup.note(f"There is no difference before step {max(late.values()):,}, from which both runs have a record.")
+        return
     draw = partial(plot.difference, pair, name, step, by=by)
     chart("difference", draw, partial(tables.of_difference, pair, name, step, by))
 
@@ -78,7 +81,7 @@ def _training(view: PageContext, runs: Runs) -> None:
     with toolbar():
         options = [*remembered(partial(_offered, runs, SINGLE_NUMBERS)), *scalars]
         names = address.several("Metrics", "curve", options, default)
-        along = address.segments("Along", "along", {"step": "Step", "tokens_seen": "Tokens seen"})
+        along = address.segments("Along", "along", parts.ALONG)
     if names:
         draw = partial(plot.history, runs, names, along=along, **view.look)
         chart("training", draw, partial(tables.over_steps, runs, names, {"stat": "median"}))

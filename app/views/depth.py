@@ -5,7 +5,7 @@ from functools import partial
 import address
 import markup
 import xarray as xr
-from cards import attempt, card, chart
+from cards import attempt, card, chart, late_runs
 from controls import PageContext, Runs, choose_step, toolbar
 from markup import Cell
 from streamlit.delta_generator import DeltaGenerator
@@ -19,7 +19,6 @@ from attnres_lens.plot import depth_panels
 from attnres_lens.reporting import sections, tables
 from attnres_lens.reporting.sections import Section
 from views import parts
-from views.dilution import SUMMARIES
 
 VIEWS = {
     "summary": "Summary",
@@ -128,14 +127,15 @@ def _outliers(view: PageContext, step: int | None, bar: DeltaGenerator) -> None:
         parts.how_to("outliers", Section(sections.OUTLIERS.title, NEW_RUN), CAPTURE)
         return
     with bar:
-        stat = address.segments("Summary over tokens", "stat", SUMMARIES, "max")
+        stat = address.segments("Summary over tokens", "stat", parts.SUMMARIES, "max")
         log = address.segments("Scale", "scale", parts.SCALES) == "log"
     with card("outliers", sections.OUTLIERS):
         draw = partial(plot.profile, runs, OUTLIERS, step, stat=stat, log=log, **view.look)
         chart("outliers", draw, partial(tables.at_step, runs, OUTLIERS, step))
         parts.note_lacking(view, runs, OLDER)
     with card("massive", sections.MASSIVE):
-        found = {name: attempt(partial(_massive, run, step))[0] for name, run in runs.items()}
+        begun = [name for name in runs if name not in late_runs(runs, step)]  # the chart has named the others
+        found = {name: attempt(partial(_massive, runs[name], step))[0] for name in begun}
         for name, sentences in found.items():
             for sentence in sentences or []:
                 markup.note(sentence, "info", lead=Cell(name, dot=view.colors[name]))

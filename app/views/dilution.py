@@ -15,8 +15,8 @@ from attnres_lens.analysis.selection import over_training
 from attnres_lens.plot.profiles import DILUTION, DYNAMICS, GRADIENTS, WHOLE_GRADIENTS
 from attnres_lens.reporting import sections, tables
 from attnres_lens.reporting.sections import Section
+from views import parts
 
-SUMMARIES = {"median": "Median", "mean": "Mean", "max": "Max", "first": "First token"}
 #: By their name in the URL.
 DETAILS = {
     "dilution": sections.DILUTION,
@@ -38,8 +38,8 @@ def show(view: PageContext) -> None:
     for caveat in analysis.caveats(runs):
         markup.note(caveat, "warning")
     with toolbar():
-        stat = address.segments("Summary over tokens", "stat", SUMMARIES)
-        log = address.segments("Scale", "scale", {"log": "Log", "linear": "Linear"}) == "log"
+        stat = address.segments("Summary over tokens", "stat", parts.SUMMARIES)
+        log = address.segments("Scale", "scale", parts.SCALES) == "log"
     look = view.look | {"stat": stat, "log": log}
     with card("dynamics", sections.DYNAMICS):
         data = partial(tables.at_step, runs, DYNAMICS, step, losses=True)

@@ -1,7 +1,6 @@
 """Depth mixing: what each reader takes from each source, and how one cell came to be."""
 
 import html
-import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -20,10 +19,10 @@ from attnres_lens.plot.heatmaps import Across
 from attnres_lens.plot.names import short_names
 from attnres_lens.reporting import sections, tables
 from attnres_lens.reporting.sections import Section
+from views import parts
 
 RUNS_AT_ONCE = 4
 HISTORY_RECORDS = 128
-BY = {"source": "Sublayer", "block": "Block"}
 MATRICES = {name: section.title for name, section in sections.MATRICES.items()} | {"mixing": "Mixing"}
 
 
@@ -32,29 +31,22 @@ def show(view: PageContext) -> None:
     step = choose_step(view.runs)
     with toolbar():
         name = address.segments("Show", "show", MATRICES)
-        by = address.segments("By", "by", BY, "block" if name == "alpha" else "source")
-        runs = _some({key: run for key, run in view.leading.items() if inputs(run, name) is not None} or view.leading)
+        by = address.segments("By", "by", parts.BY, "block" if name == "alpha" else "source")
+        # If none has it, the figure says why.
+        having = {key: run for key, run in view.runs.items() if inputs(run, name) is not None} or view.runs
+        runs, note_later_seeds = parts.side_by_side(view, having, RUNS_AT_ONCE)
     with card("heatmaps", sections.MATRICES[name].adding("Click a cell for its history.")):
         labels = short_names(tuple(view.runs))
         draw, data = partial(_heatmap, runs, name, step, by, labels), partial(tables.at_step, runs, [name], step, by)
         chart("heatmaps", draw, data, on_click=partial(_choose_cell, runs, by, labels))
+        parts.note_lacking(view, having, "since they have no such matrix")
+        note_later_seeds()
     _history(view, name)
 
 
 def _heatmap(runs: Runs, name: str, step: int | None, by: Across, labels: dict[str, str]) -> go.Figure:
     """Draw a set of runs under labels that also tell them from the runs of the other sets."""
     return plot.heatmap({labels[key]: run for key, run in runs.items()}, name, step, by=by)
-
-
-def _some(runs: Runs) -> Runs:
-    """Return the chosen set of runs. More runs than fit side by side come in sets."""
-    names, count = list(runs), math.ceil(len(runs) / RUNS_AT_ONCE)
-    if count < 2:
-        return runs
-    size = math.ceil(len(names) / count)
-    sets = {str(n + 1): f"{n * size + 1}–{min(len(names), (n + 1) * size)} of {len(names)}" for n in range(count)}
-    start = (int(address.select("Runs", "set", sets, width=140)) - 1) * size
-    return {name: runs[name] for name in names[start : start + size]}
 
 
 def _blocks(run: Any) -> list[str]:

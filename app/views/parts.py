@@ -19,7 +19,11 @@ from attnres_lens.reporting.sections import Section
 from attnres_lens.schema import listed
 
 MENU_CHARACTERS = 24
+#: The choices that several pages offer, by their names in the URL.
 SCALES = {"log": "Log", "linear": "Linear"}
+SUMMARIES = {"median": "Median", "mean": "Mean", "max": "Max", "first": "First token"}
+BY = {"source": "Sublayer", "block": "Block"}
+ALONG = {"step": "Step", "tokens_seen": "Tokens seen"}
 
 
 def how_to(key: str, section: Section, command: str = "", python: str = "") -> None:

@@ -19,7 +19,6 @@ from attnres_lens.reporting.sections import Section
 from views import parts
 
 PANELS_AT_ONCE = 9
-ALONG = {"step": "Step", "tokens_seen": "Tokens seen"}
 
 
 def show(view: PageContext, bar: DeltaGenerator) -> None:
@@ -37,7 +36,7 @@ def show(view: PageContext, bar: DeltaGenerator) -> None:
         matching = [scalar for scalar in known if wanted.strip().casefold() in scalar.casefold()]
         shown = parts.in_sets("Scalars", matching, PANELS_AT_ONCE)
         log = address.segments("Scale", "scale", parts.SCALES, "linear") == "log"
-        along = address.segments("Along", "along", ALONG)
+        along = address.segments("Along", "along", parts.ALONG)
     has_bands = len(view.leading) < len(view.runs)
     with card("scalars", sections.SCALARS.adding(sections.BANDS if has_bands else "")):
         if not shown:
