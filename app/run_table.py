@@ -21,8 +21,6 @@ NAME_CHARACTERS = 40
 
 #: By run, the commit that was last described, and its row. All open pages share these.
 _descriptions: dict[store.Location, tuple[LastCommit, dict[str, str]]] = {}
-#: By run, why that commit could not be described.
-_damage: dict[store.Location, str] = {}
 
 
 def show(view: PageContext) -> bool:
@@ -69,14 +67,12 @@ def _describe(folder: Folder, chosen: list[str]) -> bool:
             folder.problems[name] = str(error)
             return False
         except OSError as error:
-            row = {}
-            _damage[path] = str(error)
+            folder.problems[name] = str(error)
+            # It is tried again next time. A run that is still being copied here becomes whole without a new commit.
+            _descriptions[path] = None, {}
         else:
-            _damage.pop(path, None)
-        _descriptions[path] = stamp, row
-    paths = {name: folder.stamps[name][0] for name in folder.covers}
-    folder.problems.update({name: _damage[path] for name, path in paths.items() if path in _damage})
-    return any(path not in _descriptions for path in paths.values())
+            _descriptions[path] = stamp, row
+    return any(folder.stamps[name][0] not in _descriptions for name in folder.covers)
 
 
 def _state(folder: Folder, name: str) -> Cell:
