@@ -14,6 +14,7 @@ from folder import Folder
 
 from attnres_lens import analysis, plot
 from attnres_lens.plot.names import short_names
+from attnres_lens.plot.theme import RUN_COLORS
 
 #: Until the user chooses, the newest models are shown, each with all its seeds, as far as these allow.
 MODELS_AT_FIRST, RUNS_AT_FIRST = 6, 12
@@ -57,13 +58,13 @@ class PageContext:
 def choose(folder: Folder, is_own: bool) -> PageContext:
     """Show the sidebar's choice of runs, and return what was chosen. `is_own` is false for the examples."""
     groups = _seed_groups(folder)
-    colors = plot.seed_colors(groups)
     named = address.named_runs()
     chosen = [name for name in named or [] if name in folder.covers]
     gone = [name for name in named or [] if name not in folder.covers and name not in folder.problems]
     is_replaced = bool(named) and not chosen
     if named is None or is_replaced:
         chosen = _newest(groups, folder)
+    colors = distinct_colors(groups, chosen)
     if gone:
         lead = f"{', '.join(gone)} {'is' if len(gone) == 1 else 'are'} not in this folder."
         text = "The link names what has been deleted, moved or not yet written."
@@ -88,6 +89,25 @@ def _seed_groups(folder: Folder) -> dict[str, list[str]]:
         groups = analysis.group_seeds(seen)
         st.session_state[f"seen in {folder.path}"] = seen, groups
     return groups
+
+
+def distinct_colors(groups: dict[str, list[str]], chosen: list[str]) -> dict[str, str]:
+    """Return each run's colour, so that the chosen models differ in hue for as long as there are hues.
+
+    Hues are dealt to the models in turn. One that would repeat the hue of a model chosen before it changes places with
+    a model whose hue is free.
+    """
+    models, n_hues = list(groups), len(RUN_COLORS)
+    model_of = {name: model for model, names in groups.items() for name in names}
+    free_hues = list(range(n_hues))
+    for model in list(dict.fromkeys(model_of[name] for name in chosen))[:n_hues]:
+        place = models.index(model)
+        hue = place % n_hues
+        if hue not in free_hues:
+            hue = free_hues[0]
+            models[place], models[hue] = models[hue], model
+        free_hues.remove(hue)
+    return plot.seed_colors({model: groups[model] for model in models})
 
 
 def _newest(groups: dict[str, list[str]], folder: Folder) -> list[str]:
