@@ -18,8 +18,18 @@ function loadPlotly(url) {
 /** Returns what a line is known by from figure to figure. Its name may hold the step. */
 const identity = (trace) => trace.legendgroup ?? trace.name;
 
-/** Returns what an axis measures. A zoom is kept only while that stays the same. */
-const meaning = (axis) => JSON.stringify([axis?.type, axis?.title?.text, axis?.categoryarray]);
+/** Returns the first line of the title of an axis's panel, without the step. */
+function subject(layout, axisName) {
+  const xref = `x${axisName.slice("xaxis".length)} domain`;
+  const title = layout.annotations?.find((note) => note.name === "title" && note.xref === xref);
+  return title?.text.split("<br>")[0].replace(/ · step [\d,]+/g, "");
+}
+
+/** Returns what an axis measures, and of what. A zoom is kept only while that stays the same. */
+function meaning(layout, axisName) {
+  const axis = layout[axisName];
+  return JSON.stringify([subject(layout, axisName), axis.type, axis.title?.text, axis.categoryarray]);
+}
 
 /** Spares plotly measuring every number on a horizontal axis to see whether it must be turned. It spaces them itself. */
 function keepNumbersLevel(layout) {
@@ -39,9 +49,12 @@ class Chart {
   constructor(key) {
     this.key = key;
     this.plot = element("div");
-    const button = (kind, onclick) => element("button", { className: kind.toLowerCase(), onclick }, kind);
-    const saveImage = () => Plotly.downloadImage(this.plot, { format: "svg", filename: key, width: null, height: null });
-    const buttons = [button("SVG", saveImage), button("CSV", () => this.report("csv", Date.now()))];
+    const button = (className, label, onclick) => element("button", { className, onclick }, label);
+    const buttons = [
+      button("unzoom", "Reset zoom", () => this.resetZoom()),
+      button("svg", "SVG", () => this.saveImage()),
+      button("csv", "CSV", () => this.report("csv", Date.now())),
+    ];
     this.root = element("div", { className: "lens-chart" }, this.plot);
     this.root.append(element("div", { className: "lens-downloads" }, ...buttons));
     new ResizeObserver(() => this.draw()).observe(this.root);
@@ -79,6 +92,8 @@ class Chart {
     const [given, ...traces] = this.digests.map((digest) => this.pieces.get(digest));
     const lines = traces.filter((trace) => trace.legendrank === undefined).map(identity);
     if (!lines.some((line) => this.lines.includes(line))) this.zooms.clear(); // these are other runs altogether
+    const areAllHidden = lines.every((line) => this.hidden.has(line));
+    if (areAllHidden && this.lines.some((line) => !lines.includes(line))) this.hidden.clear(); // the visible ones went
     this.lines = lines;
 
     const drawOnce = () => {
@@ -86,9 +101,10 @@ class Chart {
       layout.font = { ...font, ...layout.font };
       layout.height = this.height ?? layout.height;
       layout.modebar = { bgcolor: "transparent", color: isDark ? "#6b7280" : "#b4b9c2", activecolor: font.color };
+      if (matchMedia("(pointer: coarse)").matches) layout.dragmode = false; // a finger must scroll the page
+      this.keepPlace(layout);
       fit(layout, width, layout.showlegend ? this.legendHeight : 0);
       keepNumbersLevel(layout);
-      this.keepPlace(layout);
       const data = traces.map((trace) => ({ ...trace, ...(this.hidden.has(identity(trace)) && { visible: "legendonly" }) }));
       return Plotly.react(this.plot, data, layout, this.config);
     };
@@ -111,12 +127,23 @@ class Chart {
   keepPlace(layout) {
     layout.uirevision = this.key;
     layout.legend = { ...layout.legend, uirevision: false };
+    let isZoomed = false;
     for (const name of Object.keys(layout).filter((name) => AXIS.test(name))) {
       const [axis, zoom] = [layout[name], this.zooms.get(name)];
-      this.meanings.set(name, meaning(axis)); // now, since plotly writes into the layout that it is given
+      this.meanings.set(name, meaning(layout, name)); // now, since plotly writes into the layout that it is given
       axis.uirevision = false;
-      if (zoom?.meaning === meaning(axis)) Object.assign(axis, { range: [...zoom.range], autorange: false });
+      if (zoom?.meaning !== this.meanings.get(name)) continue;
+      Object.assign(axis, { range: [...zoom.range], autorange: false });
+      isZoomed = true;
     }
+    this.root.classList.toggle("zoomed", isZoomed);
+  }
+
+  /** Saves the figure in its template's ink. The text of the dark theme could not be read on white paper. */
+  saveImage() {
+    const { data, layout } = this.plot;
+    const figure = { data, layout: { ...layout, font: { family: layout.font.family } } };
+    Plotly.downloadImage(figure, { format: "svg", filename: this.key, width: layout.width, height: layout.height });
   }
 
   resetZoom() {
@@ -143,6 +170,7 @@ class Chart {
       for (const name of Object.keys(changes).flatMap((change) => change.match(AXIS) ?? [])) {
         const axis = plot.layout[name];
         this.zooms.set(name, { range: [...axis.range], meaning: this.meanings.get(name) });
+        this.root.classList.add("zoomed");
       }
     });
     plot.on("plotly_click", ({ points: [{ x, y, customdata, data }] }) => {

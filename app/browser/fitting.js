@@ -101,6 +101,8 @@ function fit(layout, width, legendHeight) {
     row.forEach(({ title, x }, place) => {
       const end = row.slice(place + 1).find((next) => next.title)?.x.domain[0] ?? 1 + margin.r / room;
       if (title) title.text = wrapped(title.text, (end - x.domain[0]) * room - 4, layout.font.family);
+      // Long labels to the left take some of the panel's width, which is known only once they are drawn.
+      if (x.title) x.title.text = wrapped(x.title.text, 0.8 * (x.domain[1] - x.domain[0]) * room, layout.font.family);
     });
   }
 

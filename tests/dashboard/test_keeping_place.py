@@ -96,6 +96,39 @@ def test_a_zoom_a_hidden_line_and_the_scroll_outlast_a_live_refresh_and_a_move(s
     page.wait_for_function("document.querySelector('.js-plotly-plot')._fullLayout.xaxis.range[1] >= 40")
 
 
+def test_a_zoom_says_that_it_is_there_and_does_not_pass_to_another_quantity(add_run, visit):
+    add_run("one")
+    add_run("other", lr=1)
+    page = visit("compare", metric=["locality", "look_back"], curve="")
+    reset = page.get_by_role("button", name="Reset zoom")
+    chart(page, "profiles").locator(".legend .traces", has_text="other").locator(".legendtoggle").click()
+    expect(chart(page, "profiles").locator(".legend .traces", has_text="other")).to_have_css("opacity", "0.5")
+    whole_depth, _ = ranges(page, "profiles")
+    expect(reset).to_have_count(0)
+    zoom_in(page, "profiles")
+    expect(reset).to_be_visible()
+
+    page.locator(".st-key-metric [data-tag]", has_text="locality").get_by_role("button").click()
+    expect(chart(page, "profiles")).not_to_contain_text("Locality")
+    expect(reset).to_have_count(0)
+    first, last = ranges(page, "profiles")[0]
+    assert (first, last) == pytest.approx(whole_depth, abs=0.5)
+
+    page.locator(".st-key-run [data-tag]", has_text="one").get_by_role("button").click()
+    expect(chart(page, "profiles")).not_to_contain_text("one ·")
+    expect(chart(page, "profiles").locator(".legend .traces", has_text="other")).to_have_css("opacity", "1")
+
+
+def test_a_figure_saved_in_the_dark_theme_can_be_read_on_white(add_run, visit):
+    add_run("mine")
+    page = visit("mixing")
+    page.emulate_media(color_scheme="dark")
+    page.reload()
+    drawn(page, "heatmaps", "z")
+    inks = re.findall(r"<text[^>]*fill: rgb\((\d+), (\d+), (\d+)\)", download(page, "heatmaps", "SVG").read_text())
+    assert inks and all(90 < int(channel) < 160 for ink in inks for channel in ink)
+
+
 def test_back_returns_to_the_view_on_the_page_before(add_run, visit):
     add_run("mine", steps=range(0, 120, 10))
     page = visit("dilution", step=10)
