@@ -69,7 +69,7 @@ def _difference(view: PageContext, step: int | None) -> None:
         name, by = address.segments("Of", "show", offered), address.segments("By", "by", parts.BY)
     late = late_runs(pair, step)
     if late:
-        markup.note(f"There is no difference before step {max(late.values()):,}, from which both runs have a record.")
+        markup.note(f"The difference begins at step {max(late.values()):,}, when both runs have a record.")
         return
     draw = partial(plot.difference, pair, name, step, by=by)
     chart("difference", draw, partial(tables.of_difference, pair, name, step, by))

@@ -1,5 +1,6 @@
 """What the pages say and draw, without a browser."""
 
+import colorsys
 import html
 import re
 import shutil
@@ -15,7 +16,7 @@ import pandas as pd
 import pytest
 import torch
 import transformers
-from oracles import ours, paper_formula, tokens
+from oracles import gpt2, ours, paper_formula, tokens
 from spiking import BAD_BATCH, BAD_TEXT, BAD_UPDATE, CULPRIT, train_with_faults
 from streamlit.testing.v1 import AppTest
 from torch.nn import functional as F
@@ -83,7 +84,7 @@ def look(folder, monkeypatch):
         text = " ".join(str(getattr(element, "proto", "")) for element in app.main)
         return SimpleNamespace(text=html.unescape(re.sub(r"<[^<>]*>", " ", text)), charts=dict(charts), app=app)
 
-    for name in ("depth", "spikes", "scalars", "tokens", "compare", "studies", "dilution"):
+    for name in ("depth", "spikes", "scalars", "tokens", "compare", "studies", "dilution", "mixing"):
         monkeypatch.setattr(import_module(f"views.{name}"), "chart", chart)
     return look_at
 
@@ -199,6 +200,54 @@ def test_the_table_of_a_difference_names_its_runs_and_steps(look):
     table = look("compare", run=["trained", "look-seed0"], **query).charts["difference"].table
     about = table[["first_run", "first_step", "second_run"]].drop_duplicates()
     assert about.values.tolist() == [["trained", 50, "look-seed0"]] and table["second_step"].isna().all()
+
+
+def test_depth_mixing_names_the_runs_that_it_leaves_out(look):
+    page = look("mixing", run=["look-seed0", "look-seed1", "vit"], show="alpha")
+    assert re.search(r"no such matrix:\s+vit", page.text)
+    assert re.search(r"Later seeds are not shown:\s+look-seed1", page.text)
+
+
+def test_nothing_is_said_of_a_run_before_it_begins(look, tmp_path, monkeypatch):
+    model, planted = gpt2().double(), torch.zeros(48)
+    planted[3] = 500
+    ordinary = al.capture(model, IDS, grads=False)
+    model.transformer.h[0].mlp.register_forward_hook(lambda _module, _args, output: output + planted)
+    massive = al.capture(model, IDS, wiring=al.find_wiring(gpt2(), IDS), grads=False)
+    for name, record, steps in (("early", ordinary, (0, 10)), ("late", massive, (10, 20))):
+        with RunWriter(tmp_path / f"{name}.zarr") as writer:
+            for step in steps:
+                writer.append(step, record)
+    monkeypatch.setattr(sys, "argv", ["dashboard.py", str(tmp_path)])
+    assert "channel 3" in look("depth", show="outliers", step="10").text
+    assert "channel 3" not in look("depth", show="outliers", step="0").text
+    page = look("compare", step="0")
+    assert "difference begins at step 10" in page.text and "difference" not in page.charts
+
+
+def test_a_run_that_was_still_being_copied_does_not_stay_damaged(look, folder, tmp_path, monkeypatch):
+    copy = shutil.copytree(folder / "trained.zarr", tmp_path / "copy.zarr")
+    chunks = {chunk: chunk.read_bytes() for chunk in copy.glob("*/*/c*")}
+    for chunk, content in chunks.items():
+        chunk.write_bytes(content[:5])
+    monkeypatch.setattr(sys, "argv", ["dashboard.py", str(tmp_path)])
+    assert "copy is left out" in look("overview", run="").text
+    for chunk, content in chunks.items():
+        chunk.write_bytes(content)
+    assert "copy is left out" not in look("overview", run="").text
+
+
+def test_models_chosen_from_a_sweep_get_different_hues(look):
+    groups = {f"lr{number}": [f"lr{number}-seed0", f"lr{number}-seed1"] for number in range(20)}
+    distinct_colors = import_module("controls").distinct_colors
+    assert distinct_colors(groups, ["lr3-seed1", "lr9-seed0"]) == al.plot.seed_colors(groups)
+
+    chosen = ["lr0-seed0", "lr8-seed0", "lr16-seed0", "lr1-seed0"]
+    colors = distinct_colors(groups, chosen)
+    hues = sorted(colorsys.rgb_to_hsv(*bytes.fromhex(colors[name][1:]))[0] for name in chosen)
+    assert min(np.diff(hues)) > 0.05
+    with_fewer = distinct_colors(groups, chosen[:2])
+    assert all(colors[name] == with_fewer[name] for name in chosen[:2])
 
 
 def test_a_study_of_one_seed_and_one_size_claims_no_law_and_no_winner(look):
