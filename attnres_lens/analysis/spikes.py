@@ -15,8 +15,8 @@ from attnres_lens.spike_schema import HEAD
 
 #: A run gets no more findings of one kind of spike than this. They are of the largest.
 MAX_FINDINGS = 10
-#: A spike of the gradient that the loss does not share must be this many times its level. Healthy runs reach 15.
-GRADIENT_ALONE = 25
+#: A spike of the gradient that the loss does not share must be this many times its level. Healthy runs reach 46.
+GRADIENT_ALONE = 50
 
 OLDER_NORM = "The gradient's norm over the embedding and the sublayers (without an untied head, norms and queries)"
 

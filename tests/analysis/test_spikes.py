@@ -182,9 +182,9 @@ def test_a_jump_of_the_weights_alone_is_no_finding():
 
 def test_a_small_spike_of_the_gradient_counts_only_beside_one_of_the_loss():
     norms = np.ones(N)
-    norms[[100, 200, 204, 250]] = 7, 7, 5, 40
+    norms[[50, 100, 200, 204, 250]] = 46, 7, 7, 5, 60
     result = findings(run_with(with_spike([3] * 5), watched=False, grad_norm=norms)).to_dataframe()
-    assert result[result["kind"] == "gradient_spike"][["step", "value"]].values.tolist() == [[200, 7], [250, 40]]
+    assert result[result["kind"] == "gradient_spike"][["step", "value"]].values.tolist() == [[200, 7], [250, 60]]
 
 
 def test_only_the_largest_of_many_spikes_are_listed():
