@@ -165,7 +165,7 @@ class Transformer(HookedRootModule):
         ids = F.pad(input_ids, (0, max_new_tokens))
         mask = None if attention_mask is None else F.pad(attention_mask, (0, max_new_tokens), value=1)
         prompt_scheme = self.scheme.for_inference()
-        token_scheme = for_decoding(prompt_scheme)
+        token_scheme = for_decoding(prompt_scheme, self.config.n_sublayers)
         cache = KVCache(capacity=ids.shape[1])
         for n_known in range(input_ids.shape[1], ids.shape[1]):
             while cache.length < n_known:

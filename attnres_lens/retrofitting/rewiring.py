@@ -129,7 +129,7 @@ class Rewiring:
     def _scheme_for(self, embedding: Tensor) -> Scheme:
         """Return the scheme for one pass. A form for decoding is made anew each time, since the queries may change."""
         is_decoding = embedding.shape[1:-1] == (1,) and not torch.is_grad_enabled()
-        return for_decoding(self.depth.for_inference()) if is_decoding else self.depth
+        return for_decoding(self.depth.for_inference(), len(self.sources)) if is_decoding else self.depth
 
     def _mix(self, current: RewiredPass, index: int, stream: Tensor) -> Tensor:
         """Return a reader's input, in the shape and dtype of the stream that it replaces."""

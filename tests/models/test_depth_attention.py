@@ -198,7 +198,7 @@ def test_decoding_follows_the_formula_under_autocast_and_leaves_earlier_results_
     depth = DepthAttention(8, 5, block_size, eps=3e4).to(torch.promote_types(dtype, torch.float32))
     for parameter in depth.parameters():
         nn.init.normal_(parameter)
-    scheme = for_decoding(depth.for_inference())
+    scheme = for_decoding(depth.for_inference(), 5)
     assert isinstance(scheme, OneToken)
     passes = [(300 * torch.randn(6, batch, 1, 8)).to(dtype) for batch in (3, 3, 2)]  # squares overflow float16
     with torch.autocast("cpu", torch.bfloat16):

@@ -118,6 +118,27 @@ def test_generation_with_a_cache_equals_the_forward_pass():
     torch.testing.assert_close(torch.stack(made.logits, 1), model(made.sequences).logits[:, 4:-1].float())
 
 
+@pytest.mark.parametrize("block_size", [1, 3])
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "phi", "opt", "gptj"])
+def test_decoding_equals_the_forward_pass_in_sequential_and_parallel_layers(family, block_size):
+    """GPT-NeoX reads twice before it writes twice. Phi and GPT-J have one reader for two sources."""
+    model, ids = FAMILIES[family].make(random_gains=True)
+    with_random_queries(model.eval(), block_size)
+    options = {"use_cache": True, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+    made = model.generate(ids[:, :1], attention_mask=torch.ones_like(ids[:, :1]), max_new_tokens=4, **options)
+    mask = torch.ones_like(made.sequences)
+    expected = model(made.sequences, attention_mask=mask).logits[:, :-1]
+    torch.testing.assert_close(torch.stack(made.logits, 1), expected, rtol=0, atol=1e-5)
+
+
+def test_decoding_keeps_the_precision_of_a_stream_that_is_finer_than_the_queries():
+    model = gpt2().double().eval()
+    with_random_queries(model).float()
+    with torch.no_grad():
+        decoded = model(tokens()[:, :1]).logits
+    torch.testing.assert_close(decoded, model(tokens()).logits[:, :1], rtol=0, atol=1e-12)
+
+
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # dynamo's own, at a graph break
 @pytest.mark.parametrize("how", ["layers", "whole model", "compiled"])
 def test_checkpointing_keeps_every_gradient_of_two_passes_in_one_backward(how):
