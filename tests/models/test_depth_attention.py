@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -238,5 +239,30 @@ def test_sampling_follows_the_distribution():
 def test_a_hook_on_alpha_also_acts_in_generation():
     model = ours().double()
     with model.hooks(fwd_hooks=[("final.hook_alpha", lambda alpha, hook: alpha.flip(-1))]):
+        ids, logits = generated(model, tokens())
+        torch.testing.assert_close(logits, model(ids)[:, 4:-1])
+
+
+class HalvedOutputs(DepthAttention):
+    def write(self, state, output, index):
+        return super().write(state, output / 2, index)
+
+
+@pytest.mark.parametrize("change", ["subclass", "module in the place of hook_alpha", "hook on all modules"])
+def test_other_changes_to_depth_attention_also_act_in_generation(change):
+    model = ours().double()
+    unchanged = model(tokens())
+
+    def flip_last_alpha(module, args, output):
+        return output.flip(-1) if module is model.final.hook_alpha else None
+
+    with ExitStack() as hooks:
+        if change == "subclass":
+            model.scheme.__class__ = HalvedOutputs
+        elif change == "hook on all modules":
+            hooks.enter_context(nn.modules.module.register_module_forward_hook(flip_last_alpha))
+        else:
+            model.scheme.readers[-1].hook_alpha = nn.Threshold(0.25, 0)
+        assert (model(tokens()) - unchanged).abs().max() > 0.01
         ids, logits = generated(model, tokens())
         torch.testing.assert_close(logits, model(ids)[:, 4:-1])

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from attnres_lens.errors import InputError, require_count
 from attnres_lens.hooks.core.tensors import at_least_float32
@@ -137,6 +138,19 @@ class DepthAttention(Scheme):
         return {"weights": f"{reader}.hook_alpha", "query": (f"{reader}.query", f"{reader}.key_gain")}
 
     def for_inference(self) -> Scheme:
-        """Return the faster two-phase form. That never forms alpha, so while alpha is hooked, return this scheme."""
-        is_hooked = any(module._forward_hooks or module._forward_pre_hooks for module in self.readers.modules())
-        return self if is_hooked else TwoPhase(self.queries().detach(), self.block_size, self.eps)
+        """Return the faster two-phase form, or this scheme itself if a subclass or a hook may change its formula.
+
+        The faster form takes only the queries from here. It calls none of these modules, and never forms alpha.
+        """
+        if type(self) is not DepthAttention or _global_forward_hooks or _global_forward_pre_hooks:
+            return self
+        if not all(map(_is_as_built, self.readers.modules())):
+            return self
+        return TwoPhase(self.queries().detach(), self.block_size, self.eps)
+
+
+def _is_as_built(module: nn.Module) -> bool:
+    """Return whether a part of the readers has no forward hook and has not been replaced by a module of the user's."""
+    # Classes are told by name, since importing TransformerLens for its HookPoint would slow down every retrofit.
+    is_own = type(module).__name__ in ("ModuleList", "DepthQuery", "Identity", "HookPoint")
+    return is_own and not module._forward_hooks and not module._forward_pre_hooks
