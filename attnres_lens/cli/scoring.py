@@ -64,6 +64,8 @@ class EvaluateCommand:
         step = None
         if run is not None:  # the wrong run is refused before hours are spent
             step = step_of_model(identify(model), run, self.step)
+            if not self.replace:
+                self._require_new_questions(run, step)
         options: dict[str, Any] = {"shots": self.shots, "limit": self.limit, "batch_size": self.batch_size}
         beside = _run_beside(name)
         training = run if beside is None else beside
@@ -73,6 +75,19 @@ class EvaluateCommand:
         if self.run_path is not None:
             save_scores(scores, self.run_path, step, replace=self.replace)
             print(f"Stored at step {step} of {launch.output_location(self.run_path)}.")
+
+    def _require_new_questions(self, run: "xr.DataTree", step: int) -> None:
+        """Raise now the error that storing would raise, if the run has scores of the same questions at that step."""
+        from attnres_lens.scoring.evaluating import task_names
+        from attnres_lens.scoring.rehearsal import repeated_tasks
+        from attnres_lens.store.scores import already_scored, scored_at
+
+        scored = scored_at(run, step)
+        if not scored:
+            return
+        repeated = repeated_tasks(scored, task_names(self.tasks), self.shots, self.limit, self.include_path)
+        if repeated:
+            raise already_scored(run.encoding["source"], repeated, step)
 
     def _reading(self, model: Any, training: Mapping[str, Any]) -> dict[str, Any]:
         """Return how the model reads text: as the options say, or else as in its `training` by `train`."""

@@ -57,18 +57,19 @@ def evaluate(
     for name, count, least in [("shots", shots, 0), ("limit", limit, 1), ("max_length", max_length, 2)]:
         if count is not None:
             require_count(name, count, least)
-    names = _task_names(tasks)
+    names = task_names(tasks)
     # The harness is an extra, so it is imported only now.
     from attnres_lens.scoring.harness_model import HarnessModel
-    from attnres_lens.scoring.harness_tasks import run_tasks
+    from attnres_lens.scoring.harness_tasks import answer_tasks, load_tasks
     from attnres_lens.scoring.results import HarnessRun, as_dataset
 
     with preserve_model_state(model), torch.no_grad():  # the harness seeds every global generator
         answering = HarnessModel(model, tokenizer, max_length, batch_size, use_bos)
-        loaded, results = run_tasks(answering, names, shots, limit, include_path)
+        loaded = load_tasks(names, shots, include_path)
+        results = answer_tasks(answering, loaded, limit)
     about = identify(model)
     _warn_of_cut_questions(answering)
-    return as_dataset(HarnessRun(loaded, results, answering, about["model"]["dtype"])).assign_attrs(about)
+    return as_dataset(HarnessRun(loaded, results), answering, about["model"]["dtype"]).assign_attrs(about)
 
 
 def identify(model: nn.Module) -> dict[str, Any]:
@@ -80,7 +81,7 @@ def identify(model: nn.Module) -> dict[str, Any]:
     }
 
 
-def _task_names(tasks: Any) -> list[str]:
+def task_names(tasks: Any) -> list[str]:
     """Return each task once. As in the harness's own command, commas may separate names."""
     given = tasks if isinstance(tasks, list | tuple) else [tasks]
     names: list[str] = []

@@ -26,12 +26,11 @@ from attnres_lens.schema import listed
 RESAMPLINGS = 1000
 
 
-def run_tasks(
-    model: LM, names: list[str], shots: int | None, limit: int | None, include_path: PathLike | None
-) -> tuple[Any, Any]:
-    """Return the harness's loaded tasks and groups, and its results. `evaluate` says what the arguments are.
+def load_tasks(names: list[str], shots: int | None, include_path: PathLike | None) -> Any:
+    """Return the harness's loaded tasks and groups. `evaluate` says what the arguments are.
 
-    This does what the harness's `simple_evaluate` does, with the same seeds, but without its survey of the machine.
+    With `answer_tasks` right after it, this does what the harness's `simple_evaluate` does, with the same seeds, but
+    without its survey of the machine.
     """
     random.seed(DEFAULT_RANDOM_SEED)
     np.random.seed(DEFAULT_OTHER_SEED)
@@ -45,9 +44,14 @@ def run_tasks(
         task.set_fewshot_seed(DEFAULT_OTHER_SEED)
         _require_examples(name, task)
         _warn_of_missing_columns(name, task)
+    return loaded
+
+
+def answer_tasks(model: LM, loaded: Any, limit: int | None, resamplings: int = RESAMPLINGS) -> Any:
+    """Put the questions of the `loaded` tasks to the model, and return the harness's results."""
     # Its pool of processes would have one job, and would inherit the command's handler of the signal that ends them.
     with patch.dict(os.environ, DISABLE_MULTIPROC="1"), redirect_stdout(sys.stderr):
-        return loaded, evaluator.evaluate(model, loaded, limit=limit, bootstrap_iters=RESAMPLINGS)
+        return evaluator.evaluate(model, loaded, limit=limit, bootstrap_iters=resamplings)
 
 
 def _require_examples(name: str, task: Any) -> None:

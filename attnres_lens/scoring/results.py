@@ -36,12 +36,19 @@ SLOPES = {
 
 @dataclass(frozen=True)
 class HarnessRun:
-    """This holds the harness's loaded tasks and groups, its results, and the model that gave the answers."""
+    """This holds the harness's loaded tasks and groups, and its results."""
 
     loaded: Mapping[str, Any]
     results: Mapping[str, Any]
-    model: HarnessModel
-    precision: str
+
+    def asked_for(self) -> list[str]:
+        """Return the tasks and groups that were asked for and have scores. A group's members are left out."""
+        return list(self.reported(self.outermost()))
+
+    def outermost(self) -> list[str]:
+        """Return the tasks and groups that are no member of a group."""
+        members = {member for group in self.loaded["groups"].values() for member in group.child_names}
+        return [name for name in [*self.loaded["tasks"], *self.loaded["groups"]] if name not in members]
 
     def reported(self, names: list[str]) -> Iterator[str]:
         """Yield these tasks and groups. A group that has no score of its own gives its members instead."""
@@ -56,8 +63,8 @@ class HarnessRun:
         found = self.results["results"].get(name, {})
         return [key for key, value in found.items() if "," in key and "_stderr," not in key and isinstance(value, Real)]
 
-    def scores_of(self, name: str) -> xr.Dataset:
-        """Return a task's or a group's scores along `metric`, with its settings."""
+    def scores_of(self, name: str, model: HarnessModel, precision: str) -> xr.Dataset:
+        """Return a task's or a group's scores along `metric`, with its settings and those of the answering `model`."""
         tasks = self._tasks_in(name)
         keys = self.metrics_of(name)
         deviations = np.array([self._deviations(name, key) for key in keys])
@@ -66,7 +73,7 @@ class HarnessRun:
         lengths = np.linalg.norm(deviations, axis=1)
         directions = self.results["higher_is_better"].get(name, {})
         shots = {self.results["n-shot"][task] for task in tasks}
-        cut = [self.model.cut_questions.get(task, set()) | self.model.long_texts.get(task, set()) for task in tasks]
+        cut = [model.cut_questions.get(task, set()) | model.long_texts.get(task, set()) for task in tasks]
         variables = {
             "value": ("metric", [float(own[key]) for key in keys]),
             "stderr": ("metric", np.where(np.isnan(lengths), resampled, lengths)),
@@ -75,9 +82,9 @@ class HarnessRun:
             "shots": shots.pop() if len(shots) == 1 else MIXED_SHOTS,
             "n_documents": deviations.shape[1],
             "n_cut": sum(map(len, cut)),
-            "max_length": self.model.max_length,
-            "digest": self._digest(name),
-            "precision": self.precision,
+            "max_length": model.max_length,
+            "digest": self.digest(name),
+            "precision": precision,
             "harness": lm_eval.__version__,
         }
         return xr.Dataset(variables, {"metric": [key.removesuffix(",none") for key in keys]})
@@ -121,7 +128,7 @@ class HarnessRun:
         slope = SLOPES[aggregation](self.results["results"][task][key])
         return slope * residuals / weights.sum() * math.sqrt(n_documents / (n_documents - 1))
 
-    def _digest(self, name: str) -> str:
+    def digest(self, name: str) -> str:
         """Return a digest of all that the model was asked, of the right answers, and of how they were scored."""
         group = self.loaded["groups"].get(name)
         weighing = [] if group is None else [entry.weight_by_size for entry in group.aggregate_metric_list]
@@ -135,14 +142,11 @@ class HarnessRun:
         return digest.hexdigest()
 
 
-def as_dataset(run: HarnessRun) -> xr.Dataset:
+def as_dataset(run: HarnessRun, model: HarnessModel, precision: str) -> xr.Dataset:
     """Return the scores of the tasks and groups that were asked for. A group's members are left out."""
-    loaded = run.loaded
-    members = {member for group in loaded["groups"].values() for member in group.child_names}
-    asked_for = [name for name in [*loaded["tasks"], *loaded["groups"]] if name not in members]
-    parts = {name: run.scores_of(name) for name in run.reported(asked_for)}
+    parts = {name: run.scores_of(name, model, precision) for name in run.asked_for()}
     if not parts:
-        raise InputError(f"No metric of {', '.join(asked_for)} gave a number.")
+        raise InputError(f"No metric of {', '.join(run.outermost())} gave a number.")
     all_metrics = list(dict.fromkeys(metric for part in parts.values() for metric in part["metric"].values.tolist()))
     most_documents = max(part.sizes["document"] for part in parts.values())
     alike = [

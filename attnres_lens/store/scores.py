@@ -52,10 +52,7 @@ def save_scores(
         stored = {group: _rows_from(run, group, step) for group in new_rows}
         taken = [row["task"].item() for group, row in new_rows.items() if step in stored[group]]
         if taken and not replace:
-            raise OccupiedError(
-                f"{path} has scores of {listed(taken)} at step {step} already. To replace them, pass replace=True "
-                "(--replace)."
-            )
+            raise already_scored(path, taken, step)
         if any(stored.values()):  # rows are in the order of their steps, so later ones are taken out and put back
             writer.rewind(step, list(new_rows))
         for group, row in new_rows.items():
@@ -66,6 +63,20 @@ def save_scores(
     finally:
         writer.close(None)
     return path
+
+
+def scored_at(run: xr.DataTree, step: int) -> set[tuple[str, str]]:
+    """Return the name and the digest of each task of which an open run has scores at this very step."""
+    groups = [run[name].to_dataset() for name in run.children if name.startswith(SCORES_PREFIX)]
+    rows = [group.sel(step=step) for group in groups if step in group["step"].values]
+    return {(row["task"].values.item(), row["digest"].values.item()) for row in rows}
+
+
+def already_scored(path: object, tasks: list[str], step: int) -> OccupiedError:
+    """Return the error for scores that would take the place of stored ones."""
+    return OccupiedError(
+        f"{path} has scores of {listed(tasks)} at step {step} already. To replace them, pass replace=True (--replace)."
+    )
 
 
 def step_of_model(about: Mapping[str, Any], run: xr.DataTree, step: int | None) -> int:

@@ -334,10 +334,57 @@ def test_the_command_reads_text_as_train_did_and_stores_the_scores(tmp_path, mon
 
     assert main([*command, "--run", "runs/a.zarr"]) == 2
     printed = capsys.readouterr()
-    assert "--replace" in printed.err and "bits_per_byte" in printed.out
+    assert "--replace" in printed.err and "bits_per_byte" not in printed.out
     assert main([*command, "--run", "runs/a.zarr", "--dtype", "bfloat16"]) == 2
     printed = capsys.readouterr()
     assert "in the same dtype" in printed.err and "bits_per_byte" not in printed.out
+
+
+@pytest.fixture
+def evaluate_into_run(tmp_path):
+    """Return a function that scores a tiny model into its run by the command, and gives the exit status."""
+    model = tiny()
+    checkpoint = save_checkpoint(model, tmp_path / "model")
+    run = al.save_run({0: al.capture(model, "Some text.")}, tmp_path / "run.zarr")
+    command = ["evaluate", checkpoint, "--run", run, "--max-length", ROOMY, "--tasks"]
+    return lambda *arguments: main([str(argument) for argument in (*command, *arguments)])
+
+
+@pytest.mark.parametrize("kind", ["choice", "ending", "text", "writing", "group"])
+def test_stored_questions_are_refused_before_the_model_answers_any(
+    tmp_path, monkeypatch, capsys, only_local_tasks, evaluate_into_run, kind
+):
+    if kind == "group":
+        write_task(tmp_path, "choice")
+        group = {"group": "group", "task": ["choice"], "aggregate_metric_list": [{"metric": "acc"}]}
+        (tmp_path / "group.yaml").write_text(json.dumps(group))
+        arguments = ["group", "--include-path", tmp_path, "--shots", 2]
+    elif kind == "writing":
+        rows = [row | {"written": "no"} for row in QUESTIONS[:2]]
+        arguments = [write_task(tmp_path, kind, documents=rows, generation_kwargs={"max_gen_toks": 2})]
+    else:
+        arguments = [write_task(tmp_path, kind)]
+    assert evaluate_into_run(*arguments) == 0
+    monkeypatch.setattr(al, "evaluate", lambda *_, **__: pytest.fail("The model was scored."))
+    assert evaluate_into_run(*arguments) == 2
+    assert f"has scores of {kind} at step 0 already" in capsys.readouterr().err
+
+
+def test_other_questions_of_a_stored_task_need_no_replace(tmp_path, evaluate_into_run):
+    task = write_task(tmp_path, "choice")
+    for options in ([], ["--limit", 4], ["--shots", 1], ["--replace"]):
+        assert evaluate_into_run(task, *options) == 0
+    assert evaluate_into_run(write_task(tmp_path, "choice", doc_to_text="Q: {{question}}")) == 0
+    assert sum(name.startswith("scores-choice") for name in al.open_run(tmp_path / "run.zarr").children) == 4
+
+
+def test_a_task_that_fails_on_blank_answers_is_scored_and_its_stored_scores_are_kept(
+    tmp_path, monkeypatch, capsys, evaluate_into_run
+):
+    monkeypatch.setattr("attnres_lens.scoring.rehearsal.BlankAnswers.loglikelihood", lambda *_: 1 / 0)
+    task = write_task(tmp_path, "choice")
+    assert [evaluate_into_run(task, "--limit", limit) for limit in (4, 5, 5)] == [0, 0, 2]
+    assert "--replace" in capsys.readouterr().err
 
 
 @pytest.mark.filterwarnings("default::attnres_lens.LensWarning")
