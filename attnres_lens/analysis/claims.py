@@ -152,12 +152,10 @@ def scorecard(data: Data, step: int | None = None) -> xr.Dataset:
     models = {label: members[label] for label, names in groups.items() if "alpha" in latest[names[0]]}
     if not models:
         raise InputError("The scorecard needs an AttnRes run, and none of these has alpha.")
-    standard = {
-        label: group for label, group in members.items() if label not in models and any(map(is_standard, group))
-    }
+    standard = _standard_groups(members, step)
     cards = []
     for model in models.values():
-        label = min(standard, key=lambda other: len(_differences(model[0], standard[other][0])), default="")
+        label = _nearest(model[0], standard)
         cards.append(_card(model, standard.get(label, []), step).assign_coords(baseline=label))
     card = xr.concat(cards, "model", data_vars="all", coords="all", compat="equals", join="exact")
     rules = [
@@ -165,6 +163,35 @@ def scorecard(data: Data, step: int | None = None) -> xr.Dataset:
         for claim in CLAIMS.values()
     ]
     return card.assign_coords(model=list(models), claim=list(CLAIMS), rule=("claim", rules))
+
+
+def own_baselines(runs: Mapping[str, Run], step: int | None) -> dict[str, list[str]]:
+    """Return, for each run that is not standard, the runs of the standard model that `scorecard` would set it against.
+
+    The one with the run's own seed comes first. If no run is standard, the result is empty.
+    """
+    latest = records(runs, step)
+    groups = seeds.group_seeds({name: runs[name] for name in latest}) if latest else {}
+    members = {label: [runs[name] for name in names] for label, names in groups.items()}
+    standard = _standard_groups(members, step)
+    baselines = {}
+    for label, names in groups.items():
+        if standard and label not in standard:
+            candidates = groups[_nearest(members[label][0], standard)]
+            for name in names:
+                baselines[name] = sorted(candidates, key=lambda other: _seed(runs[other]) != _seed(runs[name]))
+    return baselines
+
+
+def _standard_groups(members: Mapping[str, list[Run]], step: int | None) -> dict[str, list[Run]]:
+    """Keep the groups of seeds that have standard residuals."""
+    without_alpha = {label: runs for label, runs in members.items() if "alpha" not in (record_at(runs[0], step) or ())}
+    return {label: runs for label, runs in without_alpha.items() if any(map(is_standard, runs))}
+
+
+def _nearest(model: Run, standard: Mapping[str, Sequence[Run]]) -> str:
+    """Return the label of the standard group whose settings are nearest to the model's, or "" if there is none."""
+    return min(standard, key=lambda label: len(differing_settings(model, standard[label][0])), default="")
 
 
 def is_standard(run: Run) -> bool:
@@ -183,7 +210,7 @@ def is_standard(run: Run) -> bool:
     return bool(verdicts) and all(verdicts)
 
 
-def _differences(model: Run, standard: Run) -> list[str]:
+def differing_settings(model: Run, standard: Run) -> list[str]:
     """Return the settings, other than the residual scheme, in which two runs differ."""
     ours, theirs = PAPER | seeds.without_seeds(model), PAPER | seeds.without_seeds(standard)
     scheme: tuple[str, ...] = ("residual", "block_size", "attnres_retrofit.block_size", "model.architecture")
@@ -245,7 +272,7 @@ def _judge_against(claim: Claim, ours: Sequence[ComparedRun], theirs: Sequence[C
     """Judge a claim against the standard model."""
     # Runs of one seed may share their initial weights and their batches, so they are compared seed by seed.
     paired = [_seed(side.run) for side in ours] == [_seed(side.run) for side in theirs]
-    differing = _differences(ours[0].run, theirs[0].run)
+    differing = differing_settings(ours[0].run, theirs[0].run)
     note = f" The runs also differ in {', '.join(differing[:6])}." if differing else ""
     sides = [*ours, *theirs]
     if claim.of_run:
@@ -269,7 +296,7 @@ def _obstacle(claim: Claim, ours: Sequence[ComparedRun], theirs: Sequence[Compar
     rests_on_records = claim.of_run is not None or not _share_held_out_text([*ours, *theirs])
     if rests_on_records and any(OTHER_TEXT in caveat for caveat in caveats(runs)):
         return "The runs were measured on different text."
-    departures = [key for key in _differences(ours[0].run, theirs[0].run) if key in PAPER]
+    departures = [key for key in differing_settings(ours[0].run, theirs[0].run) if key in PAPER]
     if departures:
         return f"The runs are no match: they differ in {', '.join(departures)}, so this is not the paper's AttnRes."
     sizes: Mapping[str, Callable[[ComparedRun], float]] = {

@@ -11,13 +11,16 @@ import pandas as pd
 import xarray as xr
 
 from attnres_lens.analysis import seeds
-from attnres_lens.analysis.claims import is_standard
+from attnres_lens.analysis.claims import differing_settings, is_standard, own_baselines
 from attnres_lens.analysis.selection import Data, Run, by_name, is_one_look, load, record_at
 from attnres_lens.errors import InputError, LensWarning, require_count
 from attnres_lens.schema import listed
 from attnres_lens.score_schema import MIXED_SHOTS, SCORES_PREFIX, are_scores, by_task
 
 QUANTITIES = ("value", "stderr", "difference", "difference_stderr", "step")
+
+#: Scores by task, then by the digest of the questions, and then by model.
+Parts = dict[str, dict[str, dict[str, xr.Dataset]]]
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,9 @@ class ScoreComparison:
     """This holds all scores of some models, and a sentence for each way in which they were not made alike."""
 
     models: list[str]
-    """The baseline comes first."""
+    """A baseline comes before the models that are set against it."""
+    baselines: dict[str, str]
+    """For each model that is set against another, this gives the other's name."""
     rows: list[ScoreRow]
     notes: list[str]
 
@@ -94,27 +99,71 @@ def score_table(data: Data, step: int | None = None, *, baseline: str | None = N
 
 def compare_scores(data: Data, step: int | None = None, baseline: str | None = None) -> ScoreComparison:
     """Set the models' scores side by side, as `score_table` describes. Models without scores are left out."""
+    parts, scored = _collect(by_name(data), step)
+    if not scored:
+        return ScoreComparison([], {}, [], [])
+    return _against_one(parts, scored, baseline)
+
+
+def compare_with_own_baselines(runs: Mapping[str, Run], step: int | None) -> ScoreComparison:
+    """Set each run's scores against those of the standard model that the scorecard sets it against.
+
+    Of that model's seeds, a run gets its own if that one has scores, or else the first that has. If the runs are all
+    standard or none is, the first is the baseline of all, as in `compare_scores`.
+    """
+    parts, scored = _collect(runs, step)
+    if not scored:
+        return ScoreComparison([], {}, [], [])
+    candidates = {name: others for name, others in own_baselines(runs, step).items() if name in scored}
+    if not candidates:
+        return _against_one(parts, scored, None)
+    baselines, notes = {}, []
+    for name, others in candidates.items():
+        baseline = next((other for other in others if other in scored), None)
+        if baseline is None:
+            notes.append(f"{name} has no differences, since its standard model ({listed(others)}) has no scores.")
+            continue
+        baselines[name] = baseline
+        differing = differing_settings(runs[name], runs[baseline])
+        if differing:
+            notes.append(f"{name} and its baseline {baseline} also differ in {listed(differing)}.")
+    return _comparison(parts, scored, baselines, notes)
+
+
+def _collect(runs: Mapping[str, Run], step: int | None) -> tuple[Parts, dict[str, Run]]:
+    """Return all the latest scores up to a step, and the runs that have any."""
     if step is not None:
         require_count("step", step, least=0)
-    runs = by_name(data)
-    by_task_and_digest: dict[str, dict[str, dict[str, xr.Dataset]]] = {}
+    by_task_and_digest: Parts = {}
     scored = {}
     for name, run in runs.items():
         for part in _scores_of(run, step):
             by_digest = by_task_and_digest.setdefault(part["task"].item(), {})
             by_digest.setdefault(part["digest"].item(), {})[name] = part
             scored[name] = run
-    if not scored:
-        return ScoreComparison([], [], [])
+    return by_task_and_digest, scored
+
+
+def _against_one(parts: Parts, scored: Mapping[str, Run], baseline: str | None) -> ScoreComparison:
     baseline, notes = _choose_baseline(scored, baseline)
+    return _comparison(parts, scored, {name: baseline for name in scored if name != baseline}, notes)
+
+
+def _comparison(
+    by_task_and_digest: Parts, scored: Mapping[str, Run], baselines: dict[str, str], notes: list[str]
+) -> ScoreComparison:
     rows: list[ScoreRow] = []
     for task, by_digest in by_task_and_digest.items():
         by_settings = _by_settings(by_digest)
         notes += _other_questions(task, by_settings)
         for settings, parts in by_settings.items():
-            rows += _rows(task, settings, parts, baseline)
+            rows += _rows(task, settings, parts, baselines)
             notes += _unlike(task, parts)
-    return ScoreComparison([baseline, *(name for name in scored if name != baseline)], rows, notes)
+    models = []
+    for name in scored:
+        if name not in baselines:
+            models += [name, *(other for other in scored if baselines.get(other) == name)]
+    return ScoreComparison(models, baselines, rows, notes)
 
 
 def with_error(value: float, stderr: float, signed: bool = False) -> str:
@@ -180,13 +229,14 @@ def _by_settings(by_digest: Mapping[str, dict[str, xr.Dataset]]) -> dict[str, di
     }
 
 
-def _rows(task: str, settings: str, parts: Mapping[str, xr.Dataset], baseline: str) -> Iterator[ScoreRow]:
+def _rows(
+    task: str, settings: str, parts: Mapping[str, xr.Dataset], baselines: Mapping[str, str]
+) -> Iterator[ScoreRow]:
     first = next(iter(parts.values()))
     for metric in first["metric"].values.tolist():
         of_metric = {name: part.sel(metric=metric) for name, part in parts.items() if metric in part["metric"]}
-        scores = {
-            name: _score(own, None if name == baseline else of_metric.get(baseline)) for name, own in of_metric.items()
-        }
+        references = {name: of_metric.get(baseline) for name, baseline in baselines.items()}
+        scores = {name: _score(own, references.get(name)) for name, own in of_metric.items()}
         direction = int(first["direction"].sel(metric=metric))
         yield ScoreRow(task, metric, settings, int(first["n_documents"]), direction, scores)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from attnres_lens.analysis.scores import Score, ScoreRow, compare_scores, with_error
+from attnres_lens.analysis.scores import Score, ScoreRow, compare_with_own_baselines, with_error
 from attnres_lens.analysis.selection import Run
 
 #: A difference is called better or worse if its interval of this confidence leaves out 0.
@@ -12,8 +12,8 @@ CONFIDENCE = 0.95
 
 
 def score_rows(runs: Mapping[str, Run], step: int | None) -> dict[str, Any] | None:
-    """Return the models, the rows and the notes of the table of scores, or None if no run has scores."""
-    comparison = compare_scores(runs, step)
+    """Return the models, baselines, rows and notes of the table of scores, or None if no run has scores."""
+    comparison = compare_with_own_baselines(runs, step)
     if not comparison.rows:
         return None
     rows = [
@@ -26,7 +26,7 @@ def score_rows(runs: Mapping[str, Run], step: int | None) -> dict[str, Any] | No
         }
         for row in comparison.rows
     ]
-    return {"models": comparison.models, "rows": rows, "notes": comparison.notes}
+    return {"models": comparison.models, "baselines": comparison.baselines, "rows": rows, "notes": comparison.notes}
 
 
 def _cell(row: ScoreRow, score: Score | None) -> dict[str, str]:

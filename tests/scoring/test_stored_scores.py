@@ -11,6 +11,7 @@ from scipy.stats import sem
 from store.planted import MODEL, files_in, record
 
 import attnres_lens as al
+from attnres_lens.reporting.scores import score_rows
 from attnres_lens.store import RunWriter, verify_run
 
 pytestmark = pytest.mark.slow
@@ -167,6 +168,12 @@ def test_answers_that_were_not_got_alike_are_compared_with_a_warning(tmp_path, w
         assert al.analysis.score_table(al.open_runs(tmp_path))["b", "difference"].item() == 0.5
 
 
+def words_of_scores(runs, folder):
+    page = al.reporting.report(runs, folder / "report.html").read_text("utf-8")
+    section = re.search(r'<section id="scores">.*?</section>', page, re.DOTALL)[0]
+    return " ".join(re.sub("<.*?>", " ", section).split())
+
+
 def test_the_report_sets_scores_against_the_standard_run(tmp_path):
     for residual, right, shots in [("block", MANY, 0), ("standard", FEW, 5)]:
         model, path = ours(residual, n_layers=1), tmp_path / f"{residual}.zarr"
@@ -175,13 +182,57 @@ def test_the_report_sets_scores_against_the_standard_run(tmp_path):
         about = {"model": al.open_run(path).attrs["model"], **al.open_run(path).attrs["final_weights"]}
         al.save_scores(planted(right, task="<b>quiz/1").assign_attrs(about), path)
         al.save_scores(planted(right, task="exam", shots=shots, digest=str(shots)).assign_attrs(about), path)
-    page = al.reporting.report(al.open_runs(tmp_path), tmp_path / "report.html").read_text("utf-8")
-    section = re.search(r'<section id="scores">.*?</section>', page, re.DOTALL)[0]
-    words = " ".join(re.sub("<.*?>", " ", section).split())
+    words = words_of_scores(al.open_runs(tmp_path), tmp_path)
     assert "standard block difference from standard" in words
     assert "&lt;b&gt;quiz/1 0-shot, 12 documents acc higher is better" in words
     assert "0.25 ± 0.13 step 0 0.75 ± 0.13 step 0 +0.50 ± 0.15 better" in words
     assert words.count("+0.50") == 1 and "Scores of exam on different questions are not compared" in words
+
+
+@pytest.fixture(scope="module")
+def two_widths(tmp_path_factory):
+    """Runs named WIDTH-RESIDUAL-SEED, each with so many of twelve answers right. One has no scores."""
+    folder = tmp_path_factory.mktemp("two_widths")
+    n_right = {"16-standard-0": 1, "16-standard-1": 2, "16-block-0": 4, "16-block-1": 8, "16-full-2": 5}
+    n_right |= {"32-standard-0": 11, "32-block-0": 10, "48-standard-0": None, "48-block-0": 7}
+    for name, count in n_right.items():
+        width, residual, seed = name.split("-")
+        model, path = ours(residual, int(seed), n_layers=1, d_model=int(width)), folder / f"{name}.zarr"
+        with al.Recorder(model, path, config={"seed": int(seed)}) as recorder, recorder.step(0):
+            next_token_loss(model, tokens()).backward()
+        if count is not None:
+            about = {"model": al.open_run(path).attrs["model"], **al.open_run(path).attrs["final_weights"]}
+            al.save_scores(planted(np.arange(12) < count).assign_attrs(about), path)
+    return al.open_runs(folder)
+
+
+def test_the_report_sets_each_run_against_the_scorecards_baseline_and_its_own_seed(two_widths, tmp_path):
+    card = al.analysis.scorecard(two_widths)
+    assert card["baseline"].values.tolist() == ["16-standard", "16-standard", "32-standard-0", "48-standard-0"]
+    words = words_of_scores(two_widths, tmp_path)
+    assert re.findall(r"(\S+) difference from (\S+)", words) == [
+        ("16-block-0", "16-standard-0"),
+        ("16-full-2", "16-standard-0"),
+        ("16-block-1", "16-standard-1"),
+        ("32-block-0", "32-standard-0"),
+    ]
+    differences = [float(number) for number in re.findall(r" ([+-]\d\.\d+) ±", words)]
+    assert differences == pytest.approx(np.array([4 - 1, 5 - 1, 8 - 2, 10 - 11]) / 12, abs=0.005)
+    assert "48-block-0 has no differences, since its standard model (48-standard-0) has no scores." in words
+    assert "also differ" not in words
+
+
+@pytest.mark.parametrize(
+    ("names", "notes"),
+    [
+        (["16-standard-0", "32-block-0"], ["32-block-0 and its baseline 16-standard-0 also differ in d_model."]),
+        (["16-standard-0", "32-standard-0"], []),
+        (["16-block-0", "16-full-2"], []),
+    ],
+)
+def test_runs_without_a_matching_standard_one_are_still_compared(two_widths, names, notes):
+    table = score_rows({name: two_widths[name] for name in names}, None)
+    assert (table["baselines"], table["notes"]) == ({names[1]: names[0]}, notes)
 
 
 def test_a_baseline_that_is_one_of_several_standard_models_is_pointed_out():
