@@ -11,7 +11,19 @@ from attnres_lens.analysis.catalog import METRICS, QUANTITIES, quantities_of
 from attnres_lens.analysis.layers import layer_labels
 from attnres_lens.analysis.losses import is_held_out, loss_names
 from attnres_lens.analysis.regrouping import Regrouping, regroup
-from attnres_lens.analysis.selection import Data, Run, attributes, by_name, group, load, logged, record_at, with_labels
+from attnres_lens.analysis.selection import (
+    Data,
+    Run,
+    attributes,
+    by_name,
+    group,
+    load,
+    logged,
+    part_of_record,
+    record_at,
+    with_labels,
+    with_variables,
+)
 from attnres_lens.errors import InputError, require_count
 from attnres_lens.schema import listed
 
@@ -69,8 +81,7 @@ def derive(stored: xr.Dataset, name: str) -> xr.Dataset:
     for key, result in zip((name, f"{name}_uniform"), results, strict=False):
         ordered = xr.as_variable(result).transpose(..., *definition.dims, missing_dims="ignore")
         variables[key] = (ordered.dims, ordered.data, dict(attrs))
-    part = stored.drop_vars(list(stored.data_vars))
-    part.update(variables)
+    part = with_variables(stored, variables)
     if "layer" in definition.dims:
         return part.assign_coords({dim: labels for dim, labels in layer_labels(part).items() if dim in definition.dims})
     return part.assign_coords(other_reader=part["reader"].values) if "other_reader" in definition.dims else part
@@ -222,10 +233,10 @@ def at_hand(runs: Mapping[str, Run], names: Collection[str], step: int | None) -
         return runs
     found = {}
     for key, run in runs.items():
-        record = record_at(run, step)
+        depth = group(run, "depth") or xr.Dataset()
+        record = part_of_record(run, {variable for name in names for variable in _needs(depth, name)}, step)
         if record is not None:
-            needed = {variable for name in names for variable in _needs(record, name)}
-            found[key] = load(record.drop_vars(set(record.data_vars) - needed))
+            found[key] = load(record)
     return found or runs
 
 

@@ -105,6 +105,14 @@ def _replaced(part: xr.Dataset, names: Container[Hashable]) -> xr.Dataset:
     return xr.Dataset(data_vars, coords, part.attrs)
 
 
+def with_variables(part: xr.Dataset, variables: Mapping[Any, Any]) -> xr.Dataset:
+    """Return a dataset with the coordinates of `part`, and these variables in place of its own.
+
+    They must have no coordinates themselves. Nothing is then aligned, which takes most of the time of `assign`.
+    """
+    return xr.Dataset(variables, part.coords, part.attrs)
+
+
 def _is_plain(variable: xr.Variable) -> bool:
     """Return whether `_plain` has nothing to do. What comes from a store has an encoding until it is read here."""
     return not variable.encoding and variable.dtype.kind != "T" and variable.chunks is None
@@ -160,17 +168,25 @@ def record_at(run: Run, step: int | None = None) -> xr.Dataset | None:
         run: A record or a run.
         step: The latest record up to this step is taken, or the first if all come later. By default, the last.
     """
+    return part_of_record(run, None, step)
+
+
+def part_of_record(run: Run, names: Container[Hashable] | None, step: int | None) -> xr.Dataset | None:
+    """Return `record_at` with only these variables, or with all. Each one takes time to index, even if unread."""
     if step is not None:
         require_count("step", step, least=0)
     depth = group(run, "depth")
-    if depth is None or "step" not in depth.dims:
-        return depth
+    if depth is None:
+        return None
+    part = depth if names is None else depth.drop_vars([name for name in depth.data_vars if name not in names])
+    if "step" not in depth.dims:
+        return part
     if not depth.sizes["step"]:
         return None
     if is_one_look(depth):
-        return depth.isel(step=0, drop=True)  # "step 0" would call the model untrained
+        return part.isel(step=0, drop=True)  # "step 0" would call the model untrained
     index = -1 if step is None else max(0, int(np.searchsorted(depth.variables["step"].values, step, side="right")) - 1)
-    return depth.isel(step=index)
+    return part.isel(step=index)
 
 
 def records(data: Data, step: int | None = None) -> dict[str, xr.Dataset]:

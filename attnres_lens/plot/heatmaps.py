@@ -12,7 +12,7 @@ from attnres_lens.analysis.catalog import QUANTITIES
 from attnres_lens.analysis.evaluation import each_at
 from attnres_lens.analysis.joining import warn_if_unlike
 from attnres_lens.analysis.queries import UNPAIRED, cells_of, subtract
-from attnres_lens.analysis.selection import Data, Run, by_name, record_at, records
+from attnres_lens.analysis.selection import Data, Run, by_name, part_of_record, records
 from attnres_lens.errors import InputError
 from attnres_lens.plot import scales, theme
 from attnres_lens.plot.grid import PanelGrid, Spec
@@ -136,9 +136,9 @@ def _require_matrix(values: xr.DataArray) -> None:
 
 def _trust(run: Run, step: int | None) -> dict[str, xr.Variable]:
     """Read the variables that say which cells are unknown, not finite or doubtful."""
-    record = record_at(run, step)
+    record = part_of_record(run, TRUST, step)
     assert record is not None
-    return {name: record[name].variable.compute() for name in TRUST}
+    return {name: record.variables[name].compute() for name in TRUST}
 
 
 def _has_negatives(part: xr.Dataset, name: str) -> bool:

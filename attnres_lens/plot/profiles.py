@@ -9,7 +9,7 @@ import xarray as xr
 from attnres_lens.analysis.claims import is_standard
 from attnres_lens.analysis.evaluation import as_list, at_hand, each_at, interval_names, long_name, with_interval
 from attnres_lens.analysis.layers import layer_bounds
-from attnres_lens.analysis.selection import Data, Run, record_at, records
+from attnres_lens.analysis.selection import Data, Run, group, records
 from attnres_lens.errors import InputError
 from attnres_lens.plot import curves, scales, theme
 from attnres_lens.plot.grid import PanelGrid
@@ -87,8 +87,8 @@ def profile(
 
 
 def _cannot_choose(run: Run) -> bool:
-    record = record_at(run)
-    return record is not None and "alpha" not in record and "mixing_error" in record and is_standard(run)
+    depth = group(run, "depth") or xr.Dataset()
+    return "alpha" not in depth and "mixing_error" in depth and is_standard(run)
 
 
 def _with_ends(names: Sequence[str]) -> list[str]:

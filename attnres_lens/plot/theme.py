@@ -37,7 +37,13 @@ GRID = "rgba(128, 128, 128, 0.18)"
 
 #: Text has the same contrast, 4.3 to 1, on white and on near-black. Backgrounds are the page's own.
 INK = "#737a86"
-_AXIS = {"automargin": True, "zeroline": False, "gridcolor": GRID, "title": {"font": {"size": 12}, "standoff": 8}}
+_AXIS = {
+    "automargin": True,
+    "ticklabeloverflow": "allow",  # the margins make room for labels, so plotly need not measure each to hide it
+    "zeroline": False,
+    "gridcolor": GRID,
+    "title": {"font": {"size": 12}, "standoff": 8},
+}
 TEMPLATE = {
     "layout": {
         "font": {"color": INK, "size": 12, "family": "system-ui, sans-serif"},
