@@ -196,7 +196,8 @@ def test_examples_give_way_to_a_live_run_that_grows_unless_paused(site, visit):
     page = visit("mixing")
     expect(page.get_by_text("These are example runs.")).to_be_visible()
     expect(page.get_by_text("attnres-lens demo").first).to_be_visible()
-    expect(chart(page, "heatmaps")).to_contain_text("gpt2")
+    expect(page.locator(".st-key-run [data-tag]", has_text="gpt2")).to_be_visible()
+    expect(chart(page, "heatmaps")).to_contain_text("block-seed0 step 500")
     page.get_by_role("slider").press("Home")  # this step must not stick to the user's own run
     page.wait_for_url(re.compile("step=0"))
     with al.Recorder(model := ours(), site.folder / "mine.zarr", every=1) as rec:
