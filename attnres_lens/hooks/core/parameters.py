@@ -91,7 +91,7 @@ def _attribute(model: nn.Module, name: str) -> nn.Module | nn.Parameter:
 def fingerprint(model: nn.Module) -> str:
     """Return a digest of every parameter's name and bits, which are summed by row and by column on their device.
 
-    The first half is of sums that wrap around, and is all that the first release stored. Such sums miss an even number
+    The first half is of sums that wrap around, and is all that version 0.1 stored. Such sums miss an even number
     of flipped signs, so the second half is of sums that cannot wrap.
     """
     wrapped, exact = hashlib.blake2b(digest_size=8), hashlib.blake2b(digest_size=8)
