@@ -217,7 +217,7 @@ def _of_lenses(
     if steps:
         hint += f" · step {steps[0]:,}" if len(steps) == 1 else f" · steps {steps[0]:,} to {steps[-1]:,}"
     if len(by_text(lenses)) > 1:
-        hint += " · on different texts"
+        hint += " · on different tokens"
     for name in names:
         title, axis = OF_LENS[name]
         curves = {
