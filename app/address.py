@@ -8,6 +8,7 @@ from typing import Any
 
 import components
 import streamlit as st
+from streamlit.runtime.scriptrunner import get_script_run_ctx
 
 #: These go along from page to page.
 SHARED = ("run", "seeds", "step", "live")
@@ -73,14 +74,45 @@ def write(**values: object) -> None:
     st.query_params.from_dict({key: value for key, value in merged.items() if value is not None})  # type: ignore[misc]
 
 
+def note_drawn() -> None:
+    """Note which URL the page is drawn for."""
+    st.session_state["drawn for"] = _view()
+
+
+def is_as_drawn() -> bool:
+    """Return whether a timer's request has the URL of the last drawing.
+
+    One that left the browser before that drawing came has the earlier URL. Drawing for it would undo the user's choice.
+    """
+    return _view() == st.session_state.get("drawn for")
+
+
+def _view() -> dict[str, object]:
+    return {name: st.query_params.get_all(name) for name in st.query_params} | {"run": named_runs()}
+
+
 def bound(name: str, value: object, spell: Callable[[Any], object]) -> dict[str, Any]:
     """Return the arguments by which a widget shows `value`, and writes a new one to the URL as `spell` gives it."""
+    return showing(name, value, lambda chosen: write(**{name: spell(chosen)}))
+
+
+def showing(name: str, value: object, choose: Callable[[Any], None]) -> dict[str, Any]:
+    """Return the arguments by which a widget shows `value`, and hands `choose` another that the user gives it."""
     state = st.session_state
     # On another page the same key is a new widget, which has to be told its value.
     told = state.setdefault("told", {})
     if name not in state or state[name] != value or told.get(name) != state["page"]:
         state[name], told[name] = value, state["page"]
-    return {"key": name, "on_change": lambda: write(**{name: spell(state[name])})}
+
+    def changed() -> None:
+        # A timer's request holds every widget's value too. One from before the last drawing is not the user's choice.
+        run = get_script_run_ctx()
+        if run and run.fragment_ids_this_run:
+            state[name] = value
+        else:
+            choose(state[name])
+
+    return {"key": name, "on_change": changed}
 
 
 def _one(name: str, options: Iterable[str], default: str | None) -> dict[str, Any]:

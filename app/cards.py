@@ -1,6 +1,6 @@
 """A figure with its caption and downloads. What it cannot show becomes a sentence, never a traceback."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, TypeVar
 
@@ -39,7 +39,7 @@ def chart(
         on_click: Takes a clicked point: its `x`, `y` and `customdata`, the `first` of that, and its trace's `name`.
         height: In pixels, in place of the figure's own.
     """
-    figure, left_out, notes = _try(draw, charts.encode)
+    figure, left_out, notes = _try(draw, key)
     if figure is not None:
         charts.send(key, figure, _without(data, left_out), on_click, height)
     for text, tone in notes:
@@ -57,8 +57,9 @@ def attempt(call: partial[T]) -> tuple[T | None, list[str]]:
     return result, left_out
 
 
-def _try(call: partial, finish: Callable | None = None) -> tuple[Any, list[str], list[tuple[str, markup.Tone]]]:
-    """Return what `attempt` does, after `finish`, and its notes."""
+def _try(call: partial, chart: str | None = None) -> tuple[Any, list[str], list[tuple[str, markup.Tone]]]:
+    """Return what `attempt` does, and its notes. For a `chart`, which is a key, the result is an encoded figure."""
+    finish = charts.encode if chart else None
     late = late_runs(call.args[0], results.step_of(call)) if _is_of_runs(call) else {}
     left_out = list(late)
     notes: list[tuple[str, markup.Tone]] = []
@@ -77,7 +78,7 @@ def _try(call: partial, finish: Callable | None = None) -> tuple[Any, list[str],
                 break
             left_out += blamed
         else:
-            results.look_ahead().add(reduced, finish)
+            results.look_ahead().add(reduced, finish, chart)
             return result, left_out, notes
     return None, left_out, notes
 

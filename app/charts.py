@@ -2,7 +2,7 @@
 
 import hashlib
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,9 +38,7 @@ def send(key: str, figure: EncodedFigure, table: Callable[[], str], on_click: Cl
     """Show a figure in the chart `key`, which stays in the browser from one figure to the next."""
     state = st.session_state
     sent = state.setdefault("sent pieces", {})
-    known = sent.get(key, ())
-    fresh = {digest: text for digest, text in figure.pieces.items() if digest not in known}
-    message = {"library": components.PLOTLY_URL, "key": key, "digests": figure.digests, "fresh": fresh}
+    message = _message(key, figure) | {"height": height, "is_clickable": on_click is not None}
 
     def clicked() -> None:
         point = state[key].get("click")
@@ -49,12 +47,30 @@ def send(key: str, figure: EncodedFigure, table: Callable[[], str], on_click: Cl
 
     components.chart(
         key=key,
-        data=message | {"height": height, "is_clickable": on_click is not None},
+        data={"library": components.PLOTLY_URL, "show": message},
         on_click_change=clicked,
         on_csv_change=lambda: _make_csv(key, table),
         on_lost_change=lambda: sent.pop(key, None),  # Streamlit drops the messages of a run that it cuts short
     )
     sent[key] = set(figure.digests)
+
+
+def _message(key: str, figure: EncodedFigure) -> dict[str, Any]:
+    known = st.session_state["sent pieces"].get(key, ())
+    fresh = {digest: text for digest, text in figure.pieces.items() if digest not in known}
+    return {"key": key, "digests": figure.digests, "fresh": fresh}
+
+
+def send_ahead(figures: Iterable[tuple[str, EncodedFigure]]) -> None:
+    """Send the next step's figures, by their chart's key, for the browser to draw out of sight.
+
+    This comes last on a page. If the user moves on meanwhile, Streamlit stops it after the figure at hand.
+    """
+    messages = [_message(key, figure) for key, figure in figures]
+    if messages:
+        components.chart(key="hidden-next-step", data={"library": components.PLOTLY_URL, "ahead": messages})
+    for message in messages:
+        st.session_state["sent pieces"].setdefault(message["key"], set()).update(message["digests"])
 
 
 def _make_csv(key: str, table: Callable[[], str]) -> None:

@@ -1,6 +1,7 @@
 """What all pages share: which runs, in which colours, and at which step."""
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -71,8 +72,7 @@ def choose(folder: Folder, is_own: bool) -> PageContext:
         markup.note(text + " The newest runs are shown instead." * is_replaced, "warning", lead=lead)
     address.suggest_runs(chosen if named is None and is_own else None)
     with st.sidebar:
-        widget = address.bound("run", chosen, list)
-        widget["on_change"] = lambda: address.choose_runs(st.session_state["run"])
+        widget = address.showing("run", chosen, address.choose_runs)
         labels = short_names(tuple(folder.covers), SIDEBAR_CHARACTERS)
         st.multiselect("Runs", list(labels), format_func=labels.__getitem__, wrap=True, **widget)
         markup.color_chips([colors[name] for name in chosen])
@@ -154,15 +154,17 @@ def choose_step(runs: Runs) -> int | None:
 
 
 def _expect_next(steps: list[int], step: int, is_playing: bool, is_following: bool) -> None:
-    """Say which step to compute ahead: the playback's next frame, or the next one in the direction of the last move."""
+    """Say which step to prepare: the playback's next frame, or the next record for a user who goes one by one.
+
+    After a jump nobody can tell, and a page that is only left open must take no more of the machine than it needs.
+    """
     before, st.session_state["last step"] = st.session_state.get("last step", step), step
+    place = steps.index(step)
+    moved = place - bisect_left(steps, before)
     if is_playing:
-        stride = _frame_stride(steps)
-    elif step == before or is_following:
-        return  # a page that is only left open must take no more of the machine than it needs
-    else:
-        stride = 1 if step > before else -1
-    results.look_ahead().next_step = steps[min(max(steps.index(step) + stride, 0), len(steps) - 1)]
+        results.look_ahead().next_step = steps[min(place + _frame_stride(steps), len(steps) - 1)]
+    elif abs(moved) == 1 and not is_following and 0 <= place + moved < len(steps):
+        results.look_ahead().next_step = steps[place + moved]
 
 
 def _frame_stride(steps: list[int]) -> int:
@@ -175,7 +177,7 @@ def _advance(steps: list[int], place: int, drawing: object) -> None:
     state = st.session_state
     if state.get("drawing") is not drawing:
         state["drawing"] = drawing
-    elif state.get("frame") is not None:
+    elif state.get("frame") is not None and address.is_as_drawn():
         place += _frame_stride(steps)
         state["frame"] = steps[place] if place < len(steps) - 1 else None
         if state["frame"] is None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+import address
 import streamlit as st
 import xarray as xr
 
@@ -96,7 +97,7 @@ def refresh_on_change(folder: Folder) -> None:
         has_changed = _stamps(folder.path) != folder.stamps or folder.outage is not None
     except store.UnreachableError:
         return  # the page stays as it is until the store is back
-    if has_changed or _activity(folder.stamps, folder.covers) != folder.activity:
+    if (has_changed or _activity(folder.stamps, folder.covers) != folder.activity) and address.is_as_drawn():
         st.rerun()
 
 

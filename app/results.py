@@ -2,8 +2,8 @@
 
 import inspect
 import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
@@ -11,12 +11,10 @@ from typing import Any
 import streamlit as st
 import xarray as xr
 
+from attnres_lens import LensError
 from attnres_lens.plot.grid import unchecked
 
 KEPT_RESULTS = 128
-
-#: One thread serves all open pages, so that looking ahead never takes more than a core.
-_worker = ThreadPoolExecutor(1, "look-ahead")
 
 
 @dataclass
@@ -73,30 +71,27 @@ class LookAhead:
     """The calls of one drawing of a page, to be made again for the step that will probably come next."""
 
     next_step: int | None = None
-    calls: list[partial] = field(default_factory=list)
-    is_outdated: bool = False
+    calls: list[tuple[str | None, partial]] = field(default_factory=list)
+    """Each with the key of its chart, if it gives a figure."""
 
-    def add(self, call: partial, finish: Callable | None) -> None:
+    def add(self, call: partial, finish: Callable | None, chart: str | None = None) -> None:
         """Note a call that the page has made, if it depends on the step."""
         if self.next_step is not None and step_of(call) is not None:
             bound = _bound(call)
             bound.arguments["step"] = self.next_step
-            self.calls.append(partial(computed, partial(call.func, *bound.args, **bound.kwargs), finish))
+            self.calls.append((chart, partial(computed, partial(call.func, *bound.args, **bound.kwargs), finish)))
 
-    def start(self) -> None:
-        """Make the calls in the background. One that fails is left for the page to repeat and to report."""
-        for call in self.calls:
-            _worker.submit(self._make, call)
-
-    def _make(self, call: partial) -> None:
-        if not self.is_outdated:
-            call()
+    def figures(self) -> Iterator[tuple[str, Any]]:
+        """Make the calls, and yield each chart's key and figure. A failure is left for the page to report."""
+        for chart, call in self.calls:
+            with suppress(LensError, OSError):
+                result = call()
+                if chart:
+                    yield chart, result
 
 
 def begin_drawing() -> None:
-    """Give up what the last drawing has not yet computed ahead, since the page now asks for what it really needs."""
-    if "look ahead" in st.session_state:
-        look_ahead().is_outdated = True
+    """Forget the calls of the last drawing."""
     st.session_state["look ahead"] = LookAhead()
 
 

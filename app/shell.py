@@ -37,6 +37,7 @@ def show(page: str) -> None:
         if view is None:
             address.suggest_runs(None)
         charts.deliver_csv()
+    address.note_drawn()
     with st.sidebar:
         is_live = address.switch("Refresh live", "live", "Look for new records and new runs every few seconds.")
         st.html(f"<p class='lens-folder'>{escape(str(own.path)) if folder is own else 'Example runs'}</p>")
@@ -50,7 +51,7 @@ def show(page: str) -> None:
     with notices:
         for name, problem in (own.problems | folder.problems).items():
             markup.note(problem, "warning", lead=f"{name} is left out.")
-    results.look_ahead().start()
+    charts.send_ahead(results.look_ahead().figures())
 
 
 def _leave_examples(own: Folder) -> None:

@@ -33,14 +33,14 @@ SCHEMES = ("block", "full")
 #: The pages with a slider over these runs, and how many of their charts show its step.
 PAGES = {"mixing": 1, "dilution": 2, "compare": 2}
 BULK = 50
-#: A user looks at a step for at least this long before moving on.
-LOOKING_SECONDS = 0.5
-#: True once the script has ended, every chart on the page is drawn, and enough of them name the step. It knows
-#: Streamlit's own charts too, which older checkouts use.
+#: A user looks at a step for this long. What one dashboard prepares meanwhile must not slow the other's move.
+LOOKING_SECONDS = 2
+#: True once everything on the page has been sent anew, every chart is drawn, and enough of them name the step. It
+#: knows Streamlit's own charts too, which older checkouts use.
 DRAWN = """([text, count]) => {
-    if (!document.querySelector("[data-test-script-state=notRunning]")) return false;
+    if (document.querySelector("[data-stale=true]:not(.st-key-hidden-next-step)")) return false;
     if (document.querySelector("[data-retained], [data-drawing]")) return false;
-    const plots = [...document.querySelectorAll("[data-testid=stPlotlyChart], .lens-chart")];
+    const plots = [...document.querySelectorAll("[data-testid=stPlotlyChart], .lens-sheet:not([inert])")];
     return plots.every(plot => plot.querySelector(".main-svg .trace, .main-svg .hm"))
         && plots.filter(plot => plot.textContent.includes(text)).length >= count;
 }"""

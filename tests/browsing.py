@@ -17,7 +17,7 @@ def settle(page):
 
 
 def chart(page, key):
-    return page.locator(f".st-key-{key} .js-plotly-plot")
+    return page.locator(f".st-key-{key} .js-plotly-plot:not([inert])")
 
 
 def drawn(page, key, field, trace=0):

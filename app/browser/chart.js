@@ -1,11 +1,14 @@
 // A plotly chart that is updated in place, and so keeps its zoom and its hidden lines. charts.py feeds it.
 
 const KEPT_CHARTS = 24;
-const AXIS = /^[xy]axis\d*/;
+/** Whoever moves on sooner than this is not kept waiting by the drawing of a next step. */
+const PAUSE_MILLISECONDS = 150;
 
 /** By key. A chart outlives Streamlit's element, which is made anew whenever something above it comes or goes. */
 const charts = new Map();
 let library;
+
+const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
 function loadPlotly(url) {
   library ??= new Promise((onload, onerror) => {
@@ -15,140 +18,121 @@ function loadPlotly(url) {
   return library;
 }
 
-/** Returns what a line is known by from figure to figure. Its name may hold the step. */
-const identity = (trace) => trace.legendgroup ?? trace.name;
-
-/** Returns the first line of the title of an axis's panel, without the step. */
-function subject(layout, axisName) {
-  const xref = `x${axisName.slice("xaxis".length)} domain`;
-  const title = layout.annotations?.find((note) => note.name === "title" && note.xref === xref);
-  return title?.text.split("<br>")[0].replace(/ · step [\d,]+/g, "");
-}
-
-/** Returns what an axis measures, and of what. A zoom is kept only while that stays the same. */
-function meaning(layout, axisName) {
-  const axis = layout[axisName];
-  return JSON.stringify([subject(layout, axisName), axis.type, axis.title?.text, axis.categoryarray]);
-}
-
-/** Spares plotly measuring every number on a horizontal axis to see whether it must be turned. It spaces them itself. */
-function keepNumbersLevel(layout) {
-  for (const [name, axis] of Object.entries(layout)) {
-    if (name.startsWith("xaxis") && axis.title && !axis.type && !axis.tickvals) axis.tickangle ??= 0;
-  }
-}
-
+/**
+ * It keeps the user's place itself. With plotly's `uirevision`, a zoom would end whenever new values change an axis's
+ * own range, as they do on a loss, and a hidden line would pass to whichever trace takes its place.
+ */
 class Chart {
-  pieces = new Map(); // the layout and the traces, by their digests
-  zooms = new Map(); // by axis
-  meanings = new Map(); // by axis
-  hidden = new Set();
-  legendHeight = 0;
+  /** The layouts and the traces, by their digests. */
+  pieces = new Map();
+  /** By axis. */
+  zooms = {};
+  hidden = [];
+  tool = matchMedia("(pointer: coarse)").matches ? false : null; // a finger must scroll the page
   lines = [];
 
   constructor(key) {
     this.key = key;
-    this.plot = element("div");
+    const sheet = () => new Sheet(() => this.config, (drawn) => this.listen(drawn));
+    [this.front, this.back] = [sheet(), sheet()];
+    this.back.plot.inert = true;
     const button = (className, label, onclick) => element("button", { className, onclick }, label);
     const buttons = [
       button("unzoom", "Reset zoom", () => this.resetZoom()),
       button("svg", "SVG", () => this.saveImage()),
       button("csv", "CSV", () => this.report("csv", Date.now())),
     ];
-    this.root = element("div", { className: "lens-chart" }, this.plot);
+    this.root = element("div", { className: "lens-chart" }, this.front.plot, this.back.plot);
     this.root.append(element("div", { className: "lens-downloads" }, ...buttons));
     new ResizeObserver(() => this.draw()).observe(this.root);
   }
 
-  /** Takes a message, which holds only the pieces that the one before it lacked. */
-  receive({ digests, fresh, height, is_clickable }) {
-    if (!digests.every((digest) => digest in fresh || this.pieces.has(digest))) {
-      return this.report("lost", Date.now());
+  /** Keeps the pieces that a message brings, and returns whether its figure is whole with those that came before. */
+  completes({ digests, fresh }) {
+    for (const [digest, text] of Object.entries(fresh)) {
+      if (!this.pieces.has(digest)) this.pieces.set(digest, JSON.parse(text));
     }
-    this.pieces = new Map(digests.map((digest) => [digest, this.pieces.get(digest) ?? JSON.parse(fresh[digest])]));
-    Object.assign(this, { digests, height });
-    this.root.classList.toggle("clickable", is_clickable);
-    this.root.toggleAttribute("data-drawing", true);
-    if (!this.shown) this.plot.style.minHeight = `${height ?? this.pieces.get(digests[0]).height}px`;
+    return digests.every((digest) => this.pieces.has(digest));
   }
 
-  /** Draws the figure, unless it is on the screen as it should be. Drawings wait for each other. */
-  draw() {
-    this.drawing = Promise.allSettled([this.drawing, library]).then(async () => {
-      const width = this.root.clientWidth;
-      if (!width || !this.digests) return;
-      const { color, fontFamily, colorScheme } = getComputedStyle(this.root);
-      const wanted = JSON.stringify([this.digests, this.height, width, color]);
-      if (wanted !== this.shown) {
-        this.shown = wanted;
-        await this.react(width, { color, family: fontFamily }, colorScheme === "dark");
-      }
-      this.root.removeAttribute("data-drawing");
-    });
+  /** Takes the message with the figure to show. */
+  receive(message) {
+    if (!this.completes(message)) return this.report("lost", Date.now());
+    const { digests, height, is_clickable } = message;
+    this.pieces = new Map(digests.map((digest) => [digest, this.pieces.get(digest)]));
+    Object.assign(this, { digests, height });
+    this.forgetOtherRuns();
+    this.root.classList.toggle("clickable", is_clickable);
+    this.root.toggleAttribute("data-drawing", true);
+    if (!this.front.shown) this.front.plot.style.minHeight = `${height ?? this.pieces.get(digests[0]).height}px`;
+  }
+
+  forgetOtherRuns() {
+    const [, ...traces] = this.figure(this.digests);
+    const lines = traces.filter((trace) => trace.legendrank === undefined).map(identity);
+    if (!lines.some((line) => this.lines.includes(line))) this.zooms = {}; // these are other runs altogether
+    const areAllHidden = lines.every((line) => this.hidden.includes(line));
+    if (areAllHidden && this.lines.some((line) => !lines.includes(line))) this.hidden = []; // the visible ones went
+    this.lines = lines;
+  }
+
+  figure(digests) {
+    return digests.map((digest) => this.pieces.get(digest));
+  }
+
+  /** Returns all that decides how a figure looks here and now. */
+  view(digests) {
+    const { color, fontFamily, colorScheme } = getComputedStyle(this.root);
+    const { height, zooms, hidden, tool } = this;
+    const [width, font, isDark] = [this.root.clientWidth, { color, family: fontFamily }, colorScheme === "dark"];
+    return { digests, width, height, font, isDark, zooms, hidden, tool };
+  }
+
+  /** Drawings wait for each other. */
+  inTurn(drawing) {
+    this.drawing = Promise.allSettled([this.drawing, library]).then(() => this.root.clientWidth && drawing());
     return this.drawing;
   }
 
-  async react(width, font, isDark) {
-    const [given, ...traces] = this.digests.map((digest) => this.pieces.get(digest));
-    const lines = traces.filter((trace) => trace.legendrank === undefined).map(identity);
-    if (!lines.some((line) => this.lines.includes(line))) this.zooms.clear(); // these are other runs altogether
-    const areAllHidden = lines.every((line) => this.hidden.has(line));
-    if (areAllHidden && this.lines.some((line) => !lines.includes(line))) this.hidden.clear(); // the visible ones went
-    this.lines = lines;
-
-    const drawOnce = () => {
-      const layout = structuredClone(given);
-      layout.font = { ...font, ...layout.font };
-      layout.height = this.height ?? layout.height;
-      layout.modebar = { bgcolor: "transparent", color: isDark ? "#6b7280" : "#b4b9c2", activecolor: font.color };
-      if (matchMedia("(pointer: coarse)").matches) layout.dragmode = false; // a finger must scroll the page
-      this.keepPlace(layout);
-      fit(layout, width, layout.showlegend ? this.legendHeight : 0);
-      keepNumbersLevel(layout);
-      const data = traces.map((trace) => ({ ...trace, ...(this.hidden.has(identity(trace)) && { visible: "legendonly" }) }));
-      return Plotly.react(this.plot, data, layout, this.config);
-    };
-    const isNew = !this.plot.on;
-    if (isNew) this.legendHeight = given.showlegend ? 29 : 0;
-    await drawOnce();
-    if (isNew) this.listen();
-    // Only a drawn legend has a height. It seldom changes, so a move of the slider is drawn once.
-    const legendHeight = Number(this.plot.querySelector(".legend .bg")?.getAttribute("height") ?? this.legendHeight);
-    if (Math.abs(legendHeight - this.legendHeight) > 4) {
-      this.legendHeight = legendHeight;
-      await drawOnce();
-    }
+  /** Brings the figure to the screen, unless it is there as it should be. */
+  draw() {
+    return this.inTurn(async () => {
+      if (!this.digests) return;
+      const view = this.view(this.digests);
+      const wanted = JSON.stringify(view);
+      // Under the pointer a sheet stays, with its hover text and any drag that has begun.
+      if (this.front.shown !== wanted && this.back.shown === wanted && !this.front.plot.matches(":hover")) {
+        [this.front, this.back] = [this.back, this.front];
+        [this.front.plot.inert, this.back.plot.inert] = [false, true];
+      }
+      if (this.front.shown !== wanted) await this.front.draw(this.figure(this.digests), view);
+      this.root.classList.toggle("zoomed", this.front.isZoomed);
+      this.root.removeAttribute("data-drawing");
+    });
   }
 
-  /**
-   * `uirevision` keeps the chosen tool. Left to it, a zoom would end whenever new values change an axis's own range,
-   * as they do on a loss, and a hidden line would pass to whichever trace takes its place.
-   */
-  keepPlace(layout) {
-    layout.uirevision = this.key;
-    layout.legend = { ...layout.legend, uirevision: false };
-    let isZoomed = false;
-    for (const name of Object.keys(layout).filter((name) => AXIS.test(name))) {
-      const [axis, zoom] = [layout[name], this.zooms.get(name)];
-      this.meanings.set(name, meaning(layout, name)); // now, since plotly writes into the layout that it is given
-      axis.uirevision = false;
-      if (zoom?.meaning !== this.meanings.get(name)) continue;
-      Object.assign(axis, { range: [...zoom.range], autorange: false });
-      isZoomed = true;
-    }
-    this.root.classList.toggle("zoomed", isZoomed);
+  /** Draws, out of sight, the figure that will probably be asked for next. */
+  async drawAhead(message) {
+    if (!this.completes(message)) return;
+    const [figure, present] = [this.figure(message.digests), this.digests];
+    await Promise.allSettled([...charts.values()].map((chart) => chart.drawing));
+    await pause(PAUSE_MILLISECONDS);
+    this.inTurn(async () => {
+      await pause(0); // a key that was pressed while another chart was drawn comes first
+      const view = this.view(message.digests);
+      if (this.digests === present && this.back.shown !== JSON.stringify(view)) await this.back.draw(figure, view);
+    });
   }
 
   /** Saves the figure in its template's ink. The text of the dark theme could not be read on white paper. */
   saveImage() {
-    const { data, layout } = this.plot;
+    const { data, layout } = this.front.plot;
     const figure = { data, layout: { ...layout, font: { family: layout.font.family } } };
     Plotly.downloadImage(figure, { format: "svg", filename: this.key, width: layout.width, height: layout.height });
   }
 
   resetZoom() {
-    this.zooms.clear();
-    this.shown = "";
+    this.zooms = {};
     this.draw();
   }
 
@@ -159,17 +143,23 @@ class Chart {
     return this.settings;
   }
 
-  listen() {
-    const { plot } = this;
+  listen(sheet) {
+    const { plot } = sheet;
+    /** Notes a change that the user has made, and that plotly has drawn already. */
+    const note = (change) => {
+      Object.assign(this, change);
+      sheet.shown = JSON.stringify({ ...JSON.parse(sheet.shown), ...change });
+    };
     plot.style.minHeight = "";
     plot.on("plotly_doubleclick", () => this.resetZoom());
     plot.on("plotly_restyle", () => {
-      this.hidden = new Set(plot.data.filter((trace) => trace.visible === "legendonly").map(identity));
+      note({ hidden: plot.data.filter((trace) => trace.visible === "legendonly").map(identity) });
     });
     plot.on("plotly_relayout", (changes) => {
+      if ("dragmode" in changes) note({ tool: changes.dragmode });
       for (const name of Object.keys(changes).flatMap((change) => change.match(AXIS) ?? [])) {
-        const axis = plot.layout[name];
-        this.zooms.set(name, { range: [...axis.range], meaning: this.meanings.get(name) });
+        note({ zooms: { ...this.zooms, [name]: { range: [...plot.layout[name].range], meaning: sheet.meanings.get(name) } } });
+        sheet.isZoomed = true;
         this.root.classList.add("zoomed");
       }
     });
@@ -181,19 +171,23 @@ class Chart {
   }
 }
 
-export default async function ({ data, parentElement, setTriggerValue }) {
-  const loading = loadPlotly(data.library);
-  if (!data.key) return; // it was only asked to load plotly early
-  const chart = charts.get(data.key) ?? new Chart(data.key);
-  charts.delete(data.key);
-  charts.set(data.key, chart);
+async function show(message, parentElement, report) {
+  const chart = charts.get(message.key) ?? new Chart(message.key);
+  charts.delete(message.key);
+  charts.set(message.key, chart);
   for (const [key, old] of [...charts].slice(0, -KEPT_CHARTS)) {
-    Plotly.purge(old.plot);
+    for (const sheet of [old.front, old.back]) Plotly.purge(sheet.plot);
     charts.delete(key);
   }
-  chart.report = setTriggerValue;
-  chart.receive(data);
+  chart.report = report;
+  chart.receive(message);
   if (chart.root.parentNode !== parentElement) parentElement.append(chart.root);
-  await loading;
+  await library;
   await chart.draw();
+}
+
+export default function ({ data, parentElement, setTriggerValue }) {
+  loadPlotly(data.library);
+  if (data.show) return show(data.show, parentElement, setTriggerValue);
+  for (const message of data.ahead ?? []) charts.get(message.key)?.drawAhead(message);
 }

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import address
 import markup
 import plotly.graph_objects as go
 import run_table
@@ -39,7 +40,7 @@ def show(view: PageContext) -> None:
 @st.fragment(run_every=0.2)
 def _go_on_filling(drawing: object) -> None:
     """Draw the page again for the table's next rows. Only the timer does so, so that this drawing ends first."""
-    if st.session_state.get("filling") is drawing:
+    if st.session_state.get("filling") is drawing and address.is_as_drawn():
         st.rerun()
     st.session_state["filling"] = drawing
 

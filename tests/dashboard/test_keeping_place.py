@@ -93,7 +93,78 @@ def test_a_zoom_a_hidden_line_and_the_scroll_outlast_a_live_refresh_and_a_move(s
     assert b"step %{x:,}" not in sent  # the hover text of the losses, which have not changed
 
     chart(page, "dynamics").get_by_label("Reset axes").click()
-    page.wait_for_function("document.querySelector('.js-plotly-plot')._fullLayout.xaxis.range[1] >= 40")
+    page.wait_for_function("document.querySelector('.lens-sheet:not([inert])')._fullLayout.xaxis.range[1] >= 40")
+
+
+def test_a_step_that_was_drawn_ahead_is_shown_only_if_it_is_the_one_asked_for(site, visit, record):
+    with RunWriter(site.folder / "mine.zarr") as writer:
+        for step in range(0, 70, 10):
+            writer.append(step, record.assign(input_rms=record["input_rms"] * (1 + step / 100)))
+    page = visit("compare", metric="input_rms", curve="")
+    ahead = page.locator(".st-key-profiles .lens-sheet[inert]")
+
+    def move(key, step, next_step):
+        settle(page)
+        page.get_by_role("slider").press(key)
+        expect(chart(page, "profiles")).to_contain_text(f"mine · step {step}")
+        expected = record["input_rms"].sel(stat="median").values * (1 + step / 100)
+        assert drawn(page, "profiles", "y") == pytest.approx(expected)
+        expect(ahead).to_contain_text(f"mine · step {next_step}")
+        expect(ahead).not_to_be_visible()
+
+    expect(chart(page, "profiles")).to_contain_text("mine · step 60")
+    move("ArrowLeft", 50, next_step=40)
+    sheet = ahead.element_handle()
+    sheet.evaluate("plot => plot.once('plotly_react', () => { plot.isRedrawn = true; })")
+    move("ArrowLeft", 40, next_step=30)
+    assert sheet.evaluate("plot => !plot.inert && !plot.isRedrawn")
+
+    zoomed = zoom_in(page, "profiles")  # which the sheet of step 30 does not have
+    page.mouse.move(0, 0)
+    for step in (30, 20):
+        move("ArrowLeft", step, next_step=step - 10)
+        assert ranges(page, "profiles") == zoomed
+    move("ArrowRight", 30, next_step=40)
+    page.get_by_role("button", name="Reset zoom").click()
+    expect(page.get_by_role("button", name="Reset zoom")).to_have_count(0)
+    move("ArrowRight", 40, next_step=50)
+    assert ranges(page, "profiles") != zoomed
+
+
+def test_a_timer_that_overtakes_a_slow_answer_does_not_undo_a_choice(site, add_run, visit, record):
+    path, page = add_run("mine"), visit("")
+    held, requests, sockets = [], [], []
+
+    def delay(browser):
+        server = browser.connect_to_server()
+        sockets.append(browser)
+        server.on_message(lambda message: held.append(message) if is_slow else browser.send(message))
+        browser.on_message(lambda message: (requests.append(message), server.send(message)))
+
+    def wait_for_two_requests():
+        requests.clear()
+        while len(requests) < 2:
+            page.wait_for_timeout(100)
+
+    is_slow = False
+    page.route_web_socket(re.compile("_stcore/stream"), delay)
+    visit("mixing", show="contribution")
+    expect(chart(page, "heatmaps")).to_contain_text("step 20")
+    settle(page)
+    is_slow = True
+    page.get_by_role("radio", name="Alpha").click()  # which also changes the default of another control
+    wait_for_two_requests()
+    with RunWriter(path, resume=True) as writer:
+        writer.append(30, record)
+    wait_for_two_requests()
+    is_slow = False
+    for message in held:
+        sockets[-1].send(message)
+
+    expect(chart(page, "heatmaps")).to_contain_text("step 30")
+    expect(page.get_by_role("radio", name="Alpha")).to_be_checked()
+    assert query(page) == {"run": ["mine"], "show": ["alpha"]}
+    assert not any(b"show=contribution" in message for message in held)
 
 
 def test_a_zoom_says_that_it_is_there_and_does_not_pass_to_another_quantity(add_run, visit):

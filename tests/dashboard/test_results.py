@@ -13,12 +13,10 @@ def test_the_next_step_is_computed_once_however_its_arguments_are_ordered(monkey
         asked.append(step)
         return name, step, log, seeds
 
-    for next_step, is_outdated in ((20, False), (30, True)):
-        ahead = results.LookAhead(next_step, is_outdated=is_outdated)
-        ahead.add(partial(figure, "loss", 10, seeds=True, log=False), None)
-        ahead.add(partial(figure, "of no step"), None)
-        ahead.start()
-    results._worker.submit(int).result()
+    ahead = results.LookAhead(next_step=20)
+    ahead.add(partial(figure, "loss", 10, seeds=True, log=False), None, "losses")
+    ahead.add(partial(figure, "of no step"), None, "other")
+    assert list(ahead.figures()) == [("losses", ("loss", 20, False, True))]
     assert asked == [20]
     assert results.computed(partial(figure, "loss", step=20, seeds=True, log=False)) == ("loss", 20, False, True)
     assert asked == [20]
