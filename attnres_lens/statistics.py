@@ -33,24 +33,19 @@ def rms(vectors: "Tensor") -> "Tensor":
 
 
 def outliers(vectors: "Tensor") -> dict[str, "Tensor"]:
-    """Return each vector's largest absolute value, the channel of that, its centred kurtosis, and whether it has one.
+    """Return each vector's largest absolute value, its centred kurtosis, and whether it has one.
 
     A constant vector has no kurtosis, and gets 0. The gradient at a sequence's last token is such a vector.
     """
     width = vectors.shape[-1]
-    scratch = vectors.abs()
-    peak = scratch.amax(dim=-1, keepdim=True)
-    # This is three times faster than `argmax`, which does not use a CPU's vector instructions.
-    numbers = vectors.new_ones(width).cumsum(dim=0) - 1
-    channel = scratch.eq_(peak).mul_(numbers).amax(dim=-1)
+    peak = vectors.amax(dim=-1, keepdim=True).abs_().maximum(vectors.amin(dim=-1, keepdim=True).abs_())
     # Dividing by the peak keeps the fourth powers inside float32's range.
-    squares = scratch.copy_(vectors).sub_(vectors.mean(dim=-1, keepdim=True)).div_(peak).square_()
+    squares = (vectors - vectors.mean(dim=-1, keepdim=True)).div_(peak).square_()
     total = squares.sum(dim=-1)
     is_constant = (peak[..., 0] == 0) | (total == 0)
     kurtosis = width * (squares.norm(dim=-1) / total).square()
     return {
         "absmax": peak[..., 0],
-        "channel": channel,
         "kurtosis": kurtosis.masked_fill(is_constant, 0),
         "has_kurtosis": (~is_constant).to(vectors.dtype),
     }
@@ -63,8 +58,5 @@ STATISTICS: dict[str, Statistic] = {
 }
 
 #: These are collected like the rows above, but make no variables of their own. A user's statistic has no such name.
-CHANNEL, HAS_KURTOSIS = "channel of absmax", "has a kurtosis"
-SIDE_STATISTICS: dict[str, Statistic] = {
-    CHANNEL: Statistic(CHANNEL, outliers, "channel"),
-    HAS_KURTOSIS: Statistic(HAS_KURTOSIS, outliers, "has_kurtosis"),
-}
+HAS_KURTOSIS = "has a kurtosis"
+SIDE_STATISTICS: dict[str, Statistic] = {HAS_KURTOSIS: Statistic(HAS_KURTOSIS, outliers, "has_kurtosis")}

@@ -101,7 +101,9 @@ def one_report(layers: int, n_tokens: int) -> tuple[StepReport, dict[str, Any]]:
     ids, wiring, options = torch.randint(256, (1, SAMPLE)), model.lens_wiring(), MeasureOptions()
     measurement = probe(model, [prepare(model, ids, None)], wiring, options).measurement
     tokens = map_tensors(lambda rows: rows[torch.arange(n_tokens) % SAMPLE], measurement.tokens)
-    totals = totals_of(tokens, torch.arange(n_tokens) == 0, options.statistics.degrees)
+    totals = totals_of(
+        tokens, torch.arange(n_tokens) == 0, options.statistics.degrees, measurement.totals.peak_channels
+    )
     model(ids).sum().backward()
     held = HeldParameters(model, wiring, Engine(), Layout.of(None, 0, 1))
     report = StepReport(

@@ -29,6 +29,8 @@ def test_medians_are_of_the_smallest_keys_and_the_rest_is_of_all_tokens(tmp_path
             expected = [values.mean(), values[sampled].median(), values.max(), values[:, 0].mean()]
             found = record[name].isel(source=index).sel(stat=["mean", "median", "max", "first"])
             np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-7, err_msg=name)
+        for name, vectors in (("output_absmax_channel", source), ("output_grad_absmax_channel", source.grad)):
+            assert record[name].isel(source=index) == int(vectors.abs().amax(dim=(0, 1)).argmax()), name
 
 
 def test_folding_in_more_batches_takes_no_more_memory(monkeypatch):

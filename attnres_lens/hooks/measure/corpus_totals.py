@@ -10,17 +10,15 @@ from torch import Tensor
 from attnres_lens.hooks.core.wiring import Wiring
 from attnres_lens.hooks.measure.gradients import GradientNorms, ParameterGradient, WiredParameters
 from attnres_lens.hooks.measure.measurement import TokenValues
-from attnres_lens.hooks.measure.outliers import Peaks, peaks_of
 from attnres_lens.schema import MAGNITUDES_BY_POSITION, POSITION_STARTS
 
 
 @dataclass(frozen=True)
 class CorpusTotals:
-    """Sums and extremes over every real token, on the host. Their size does not depend on the number of tokens."""
+    """Sums over every real token, on the host. Their size does not depend on the number of tokens."""
 
     n_tokens: Int[Tensor, " bin"]
     sums: dict[str, Float[Tensor, "bin tap"]]
-    peaks: dict[str, Peaks]
 
     @classmethod
     def of(cls, tokens: TokenValues, position: Int[Tensor, " token"]) -> "CorpusTotals":
@@ -31,14 +29,13 @@ class CorpusTotals:
         for name in MAGNITUDES_BY_POSITION:
             values = tokens.statistics[name][tokens.real].cpu().double()
             sums[name] = values.new_zeros(len(starts), values.shape[1]).index_add_(0, bins, values)
-        return cls(bins.bincount(minlength=len(starts)), sums, peaks_of(tokens))
+        return cls(bins.bincount(minlength=len(starts)), sums)
 
     def joined(self, other: "CorpusTotals") -> "CorpusTotals":
         """Return the totals over the tokens of both."""
         return CorpusTotals(
             self.n_tokens + other.n_tokens,
             {name: sums + other.sums[name] for name, sums in self.sums.items()},
-            {site: peaks.joined(other.peaks[site]) for site, peaks in self.peaks.items()},
         )
 
     def variables(self, wiring: Wiring) -> dict[str, np.ndarray]:

@@ -78,9 +78,13 @@ class ForwardPass:
         self._options.statistics.try_out(torch.empty(self.width, dtype=dtype, device=self.device))
 
         n_readers, n_sources = len(self.wiring.readers), len(self.wiring.sources)
+        n_taps = {"input": n_readers, "output": n_sources, "output_grad": n_sources}
+        self._peak_channels = {
+            site: torch.zeros(count, dtype=torch.long, device=self.device) for site, count in n_taps.items()
+        }
         columns = {"block_rms": n_sources}
         for name in self._options.statistics.rows:
-            columns |= {f"input_{name}": n_readers, f"output_{name}": n_sources, f"output_grad_{name}": n_sources}
+            columns |= {f"{site}_{name}": count for site, count in n_taps.items()}
         self._statistics = {
             variable: torch.full((self.grid.real.numel(), count), math.nan, dtype=dtype, device=self.device)
             for variable, count in columns.items()
@@ -222,10 +226,11 @@ class ForwardPass:
             vectors=vectors,
         )
         is_whole = len(self._readers) == n_readers and len(self._sources) == n_sources
+        is_first = self.grid.position.flatten() == 0
         return Measurement(
             wiring=self.wiring,
             tokens=tokens,
-            totals=totals_of(tokens, self.grid.position.flatten() == 0, self._options.statistics.degrees),
+            totals=totals_of(tokens, is_first, self._options.statistics.degrees, self._peak_channels),
             sample=sample,
             n_sequences=self.grid.n_sequences,
             n_seen=[self.n_seen[index] for index in range(n_readers)] if is_whole else None,
@@ -244,16 +249,21 @@ class ForwardPass:
     def _take_statistics(
         self, site: str, index: int, vectors: Float[Tensor, "token d"], applies: Tensor | None = None
     ) -> None:
+        def keep(values: Tensor, place: Tensor) -> None:
+            place.copy_(values if applies is None else torch.where(applies, values, place))
+
         table = self._options.statistics
         for name in table.rows:
-            column = self._statistics[f"{site}_{name}"][:, index]
             try:
                 with without_autocast(self.device):
                     values = table.apply(name, vectors)
             except InputError as error:
                 self._failed_statistics.setdefault(name, str(error))
                 continue
-            column.copy_(values if applies is None else torch.where(applies, values, column))
+            keep(values, self._statistics[f"{site}_{name}"][:, index])
+        peaks = self._statistics[f"{site}_absmax"][:, index].masked_fill(~self.grid.real.flatten(), -1)
+        with_largest_peak = vectors.index_select(0, peaks.argmax(dim=0, keepdim=True))
+        keep(with_largest_peak.abs().argmax(), self._peak_channels[site][index])
 
     def _hook_gradient(self, tensor: Tensor, hook: partial) -> None:
         self._gradient_hooks.append(hook_gradient(tensor, hook))

@@ -12,7 +12,7 @@ from attnres_lens.hooks.core.wiring import Wiring
 from attnres_lens.hooks.measure.gradients import GradientNorms
 from attnres_lens.hooks.measure.measurement import Sample
 from attnres_lens.hooks.measure.options import MeasureOptions
-from attnres_lens.hooks.measure.outliers import outlier_variables, peaks_of
+from attnres_lens.hooks.measure.outliers import outlier_variables
 from attnres_lens.hooks.measure.patches import PatchGrid
 from attnres_lens.hooks.measure.results import MeasuredModel
 from attnres_lens.hooks.measure.sample_means import sample_variables
@@ -45,8 +45,7 @@ def label(
     order = _reading_order(measurement.sample)
     with np.errstate(all="ignore"):
         values: dict[str, Any] = statistic_variables_of(measurement, options.statistics)
-        peaks = peaks_of(measurement.tokens) if measured.totals is None else measured.totals.peaks
-        values |= outlier_variables(values, measurement.tokens, peaks)
+        values |= outlier_variables(values, measurement)
         values |= sample_variables(measurement, order, options, n_tokens)
     if options.by_document and measured.totals is not None:
         values |= measured.totals.variables(wiring)

@@ -49,6 +49,8 @@ class TokenTotals:
     most_loss_share: Float[Tensor, ""]
     statistics: dict[str, StatisticTotals]
     """Those of the gradient are as if each token's gradient had been multiplied by its `loss_share`."""
+    peak_channels: dict[str, Int[Tensor, " tap"]]
+    """For "input", "output" and "output_grad", the channel that holds the largest absolute value."""
 
 
 @dataclass(frozen=True)

@@ -84,12 +84,13 @@ def join_stages(stages: Sequence[Measurement], wiring: Wiring) -> Measurement:
         statistics=map_tensors(side_by_side, *(stage.tokens.statistics for stage in stages)),
     )
     totals = map_tensors(side_by_side, *(stage.totals.statistics for stage in stages))
+    peak_channels = map_tensors(side_by_side, *(stage.totals.peak_channels for stage in stages))
     reader_ran = side_by_side(*(stage.sample.reader_ran for stage in stages))
     return replace(
         _with_notes_of_all(stages),
         wiring=wiring,
         tokens=tokens,
-        totals=replace(trained.totals, statistics=totals),
+        totals=replace(trained.totals, statistics=totals, peak_channels=peak_channels),
         sample=replace(trained.sample, reader_ran=reader_ran, vectors=vectors),
         n_seen=n_seen,
         total_loss_weight=trained.total_loss_weight,

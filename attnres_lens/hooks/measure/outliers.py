@@ -1,54 +1,20 @@
 """Labelling: the channel of each largest value, and the kurtosis over the tokens that have one."""
 
-import math
-from dataclasses import dataclass
-
 import numpy as np
-import torch
 from jaxtyping import Float
-from torch import Tensor
 
-from attnres_lens.hooks.measure.measurement import TokenValues
+from attnres_lens.hooks.measure.measurement import Measurement, TokenValues
 from attnres_lens.schema import STATS
-from attnres_lens.statistics import CHANNEL, HAS_KURTOSIS
-
-SITES = ("input", "output", "output_grad")
+from attnres_lens.statistics import HAS_KURTOSIS
 
 
-@dataclass(frozen=True)
-class Peaks:
-    """The largest value that some tokens have at each reader or each source, and its channel."""
-
-    size: Float[Tensor, " tap"]
-    channel: Float[Tensor, " tap"]
-
-    def joined(self, other: "Peaks") -> "Peaks":
-        """Return the peaks over the tokens of both."""
-        is_larger = other.size > self.size
-        return Peaks(torch.where(is_larger, other.size, self.size), torch.where(is_larger, other.channel, self.channel))
-
-
-def peaks_of(tokens: TokenValues) -> dict[str, Peaks]:
-    """Return the peaks at each site. This does not wait for the device."""
-    peaks = {}
-    for site in SITES:
-        sizes = tokens.statistics[f"{site}_absmax"]
-        if site == "output_grad":
-            sizes = sizes * tokens.loss_share[:, None]
-        size, token = sizes.masked_fill(sizes.isnan() | ~tokens.real[:, None], -math.inf).max(dim=0)
-        peaks[site] = Peaks(size, tokens.statistics[f"{site}_{CHANNEL}"].gather(0, token[None])[0])
-    return peaks
-
-
-def outlier_variables(
-    summaries: dict[str, np.ndarray], tokens: TokenValues, peaks: dict[str, Peaks]
-) -> dict[str, np.ndarray]:
+def outlier_variables(summaries: dict[str, np.ndarray], measurement: Measurement) -> dict[str, np.ndarray]:
     """Return the channels, and the kurtosis in place of the one in `summaries`, which counts constant vectors as 0."""
     variables = {}
-    for site in SITES:
+    for site, channels in measurement.totals.peak_channels.items():
         largest = summaries[f"{site}_absmax"][:, STATS.index("max")]
-        variables[f"{site}_absmax_channel"] = np.where(largest > 0, peaks[site].channel.double().numpy(), np.nan)
-        variables[f"{site}_kurtosis"] = _kurtosis(summaries, tokens, site)
+        variables[f"{site}_absmax_channel"] = np.where(largest > 0, channels.numpy(), np.nan)
+        variables[f"{site}_kurtosis"] = _kurtosis(summaries, measurement.tokens, site)
     return variables
 
 

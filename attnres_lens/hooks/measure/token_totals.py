@@ -5,19 +5,25 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from attnres_lens.hooks.measure.measurement import Measurement, StatisticTotals, TokenTotals, TokenValues
 
 
-def totals_of(tokens: TokenValues, first: Bool[Tensor, " token"], degrees: Mapping[str, float | None]) -> TokenTotals:
+def totals_of(
+    tokens: TokenValues,
+    first: Bool[Tensor, " token"],
+    degrees: Mapping[str, float | None],
+    peak_channels: dict[str, Int[Tensor, " tap"]],
+) -> TokenTotals:
     """Sum up one pass's tokens, on their device.
 
     Args:
         tokens: All tokens of the pass.
         first: Which of them begin a document.
         degrees: For each statistic, the power of a vector's size that it follows, if there is one.
+        peak_channels: At each site, the channel of these tokens' largest absolute value.
     """
     dtype = torch.float32 if first.device.type == "mps" else torch.float64  # it has no float64
     has_gradient = tokens.loss_share > 0
@@ -41,6 +47,7 @@ def totals_of(tokens: TokenValues, first: Bool[Tensor, " token"], degrees: Mappi
         least_loss_share=tokens.loss_share.masked_fill(~has_gradient, math.inf).min(),
         most_loss_share=tokens.loss_share.max(),
         statistics=statistics,
+        peak_channels=peak_channels,
     )
 
 
@@ -66,7 +73,13 @@ def add_totals(one: TokenTotals, other: TokenTotals) -> TokenTotals:
         least_loss_share=torch.minimum(one.least_loss_share, other.least_loss_share),
         most_loss_share=torch.maximum(one.most_loss_share, other.most_loss_share),
         statistics={variable: _add(totals, other.statistics[variable]) for variable, totals in one.statistics.items()},
+        peak_channels={site: _channel_of_larger_peak(one, other, site) for site in one.peak_channels},
     )
+
+
+def _channel_of_larger_peak(one: TokenTotals, other: TokenTotals, site: str) -> Int[Tensor, " tap"]:
+    is_larger = other.statistics[f"{site}_absmax"].largest > one.statistics[f"{site}_absmax"].largest
+    return torch.where(is_larger, other.peak_channels[site], one.peak_channels[site])
 
 
 def _add(one: StatisticTotals, other: StatisticTotals) -> StatisticTotals:
