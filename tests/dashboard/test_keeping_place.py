@@ -143,8 +143,11 @@ def test_a_timer_that_overtakes_a_slow_answer_does_not_undo_a_choice(site, add_r
 
     def wait_for_two_requests():
         requests.clear()
-        while len(requests) < 2:
+        for _ in range(300):
             page.wait_for_timeout(100)
+            if len(requests) >= 2:
+                return
+        pytest.fail("The page's timer has stopped.")
 
     is_slow = False
     page.route_web_socket(re.compile("_stcore/stream"), delay)
