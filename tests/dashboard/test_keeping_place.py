@@ -12,6 +12,7 @@ import pytest
 from browsing import chart, download, drawn, query, settle, turn_to
 from oracles import ours, tokens
 from playwright.sync_api import expect
+from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
 
 import attnres_lens as al
 from attnres_lens.store import RunWriter
@@ -167,7 +168,8 @@ def test_a_timer_that_overtakes_a_slow_answer_does_not_undo_a_choice(site, add_r
     expect(chart(page, "heatmaps")).to_contain_text("step 30")
     expect(page.get_by_role("radio", name="Alpha")).to_be_checked()
     assert query(page) == {"run": ["mine"], "show": ["alpha"]}
-    assert not any(b"show=contribution" in message for message in held)
+    written = {ForwardMsg.FromString(message).page_info_changed.query_string for message in held}
+    assert written == {"", "run=mine&show=alpha"}
 
 
 def test_a_zoom_says_that_it_is_there_and_does_not_pass_to_another_quantity(add_run, visit):
