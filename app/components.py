@@ -28,8 +28,8 @@ def _serve_plotly() -> str:
 
 
 PLOTLY_URL = _serve_plotly()
-chart = _component("chart", "element.js", "fitting.js", "sheet.js", "chart.js")
-run_table = _component("run_table", "element.js", "run_table.js")
+chart = _component("chart", "element.js", "mount.js", "fitting.js", "sheet.js", "chart.js")
+run_table = _component("run_table", "element.js", "mount.js", "run_table.js")
 address = _component("address", "address.js")
 saving = _component("saving", "saving.js")
 ruler = _component("ruler", "ruler.js")

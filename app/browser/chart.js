@@ -44,6 +44,11 @@ class Chart {
     ];
     this.root = element("div", { className: "lens-chart" }, this.front.plot, this.back.plot);
     this.root.append(element("div", { className: "lens-downloads" }, ...buttons));
+    this.mount = new Mount(this.root, ({ data, setTriggerValue }) => {
+      this.report = setTriggerValue;
+      this.receive(data.show);
+      this.draw();
+    });
     new ResizeObserver(() => this.draw()).observe(this.root);
   }
 
@@ -171,7 +176,8 @@ class Chart {
   }
 }
 
-async function show(message, parentElement, report) {
+async function show(call) {
+  const message = call.data.show;
   const chart = charts.get(message.key) ?? new Chart(message.key);
   charts.delete(message.key);
   charts.set(message.key, chart);
@@ -179,15 +185,14 @@ async function show(message, parentElement, report) {
     for (const sheet of [old.front, old.back]) Plotly.purge(sheet.plot);
     charts.delete(key);
   }
-  chart.report = report;
-  chart.receive(message);
-  if (chart.root.parentNode !== parentElement) parentElement.append(chart.root);
-  await library;
-  await chart.draw();
+  const onRemoval = chart.mount.take(call);
+  await Promise.all([library, chart.drawing]); // so that Streamlit shows a failure
+  return onRemoval;
 }
 
-export default function ({ data, parentElement, setTriggerValue }) {
+export default function (call) {
+  const { data } = call;
   loadPlotly(data.library);
-  if (data.show) return show(data.show, parentElement, setTriggerValue);
+  if (data.show) return show(call);
   for (const message of data.ahead ?? []) charts.get(message.key)?.drawAhead(message);
 }

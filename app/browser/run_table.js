@@ -109,9 +109,9 @@ class RunTable {
 
 /** There is one, so that its filter and its order outlast a change of page. */
 const table = new RunTable();
-
-export default function ({ data, parentElement, setTriggerValue }) {
+const mount = new Mount(table.root, ({ data, setTriggerValue }) => {
   table.report = setTriggerValue;
   table.receive(data);
-  if (table.root.parentNode !== parentElement) parentElement.append(table.root);
-}
+});
+
+export default (call) => mount.take(call);

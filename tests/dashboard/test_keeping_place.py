@@ -172,6 +172,49 @@ def test_a_timer_that_overtakes_a_slow_answer_does_not_undo_a_choice(site, add_r
     assert written == {"", "run=mine&show=alpha"}
 
 
+#: Notes where Streamlit puts the components' scripts, so that a test can call them as it does.
+NOTE_SCRIPTS = """
+const makeUrl = URL.createObjectURL;
+window.scripts = [];
+URL.createObjectURL = (blob) => { const url = makeUrl(blob); scripts.push({ blob, url }); return url; };
+"""
+CALL_WITH_A_TWIN = """async ([name, newer, older, goesFirst]) => {
+  const texts = await Promise.all(scripts.map(({ blob }) => blob.text()));
+  const script = await import(scripts[texts.findIndex((text) => text.includes(`sourceURL=st-bidi-${name}-`))].url);
+  const [stays, twin] = ["stays", "twin"].map((id) => Object.assign(document.createElement("div"), { id }));
+  document.body.append(stays, twin);
+  await script.default({ data: newer, parentElement: stays, setTriggerValue() {} });
+  if (goesFirst) twin.remove();
+  const cleanUp = await script.default({ data: older, parentElement: twin, setTriggerValue() {} });
+  twin.remove();
+  cleanUp?.();
+}"""
+
+
+def chart_saying(text):
+    layout = json.dumps({"height": 200, "margin": dict.fromkeys("lrtb", 40), "title": {"text": text}})
+    return {"show": {"key": "twinned", "digests": [text], "fresh": {text: layout}}}
+
+
+def table_saying(text):
+    rows = [{"name": text, "cells": {"run": {"text": text}}}]
+    return {"columns": ["run"], "rows": rows, "chosen": [], "is_filling": False}
+
+
+@pytest.mark.parametrize("goes_first", [True, False])
+@pytest.mark.parametrize(("name", "saying"), [("chart", chart_saying), ("run_table", table_saying)])
+def test_a_component_stays_when_streamlit_calls_a_passing_twin_of_it_last(add_run, visit, name, saying, goes_first):
+    add_run("mine")
+    page = visit("", live="off")
+    page.add_init_script(NOTE_SCRIPTS)
+    page.reload()
+    drawn(page, "loss", "y")
+    settle(page)
+    page.evaluate(CALL_WITH_A_TWIN, [name, saying("newer"), saying("older"), goes_first])
+    expect(page.locator("#stays")).to_contain_text("newer")
+    expect(page.locator("#stays")).not_to_contain_text("older")
+
+
 def test_a_zoom_says_that_it_is_there_and_does_not_pass_to_another_quantity(add_run, visit):
     add_run("one")
     add_run("other", lr=1)
