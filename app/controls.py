@@ -147,7 +147,8 @@ def choose_step(runs: Runs) -> int | None:
         st.button(label, icon=icon, on_click=play_or_pause, key="play", width=100)
         look: dict[str, Any] = {"format_func": "step {:,}".format, "label_visibility": "collapsed"}
         st.select_slider("Step", steps, **look, **address.bound("step", step, stop_at))
-    with st.container(key="hidden-player"):  # also while it is empty, so that what follows keeps its place
+    # The container is there even when empty, or Play and Pause would shift every chart below it.
+    with st.container(key="hidden-player"):
         if frame is not None:
             _advance(steps, steps.index(step), object())
     return step

@@ -176,15 +176,20 @@ class Chart {
   }
 }
 
-async function show(call) {
-  const message = call.data.show;
-  const chart = charts.get(message.key) ?? new Chart(message.key);
-  charts.delete(message.key);
-  charts.set(message.key, chart);
-  for (const [key, old] of [...charts].slice(0, -KEPT_CHARTS)) {
+/** Returns the chart with this key, and drops those that have gone unused for longest. */
+function chartFor(key) {
+  const chart = charts.get(key) ?? new Chart(key);
+  charts.delete(key);
+  charts.set(key, chart);
+  for (const old of [...charts.values()].slice(0, -KEPT_CHARTS)) {
     for (const sheet of [old.front, old.back]) Plotly.purge(sheet.plot);
-    charts.delete(key);
+    charts.delete(old.key);
   }
+  return chart;
+}
+
+async function show(call) {
+  const chart = chartFor(call.data.show.key);
   const onRemoval = chart.mount.take(call);
   await Promise.all([library, chart.drawing]); // so that Streamlit shows a failure
   return onRemoval;

@@ -8,7 +8,7 @@ class Mount {
   /** The last call from each of Streamlit's elements, the newest last. */
   calls = [];
 
-  /** `receive` takes each call whose data `root` is to show. */
+  /** `root` is our element. `receive` is given a call whenever `root` has to show its data. */
   constructor(root, receive) {
     Object.assign(this, { root, receive });
   }

@@ -178,6 +178,7 @@ const makeUrl = URL.createObjectURL;
 window.scripts = [];
 URL.createObjectURL = (blob) => { const url = makeUrl(blob); scripts.push({ blob, url }); return url; };
 """
+#: Calls a component from two elements. The second is removed before its call if `goesFirst`, and otherwise after it.
 CALL_WITH_A_TWIN = """async ([name, newer, older, goesFirst]) => {
   const texts = await Promise.all(scripts.map(({ blob }) => blob.text()));
   const script = await import(scripts[texts.findIndex((text) => text.includes(`sourceURL=st-bidi-${name}-`))].url);
