@@ -28,7 +28,7 @@ def drawn(page, key, field, trace=0):
 
 
 def click_at(page, key, x, y):
-    """With the mouse, at these data coordinates of the first panel."""
+    """With the mouse, at these data coordinates of the first panel. It moves until it presses, as a quick hand does."""
     settle(page)
     script = """(plot, [x, y]) => {
         const { xaxis, yaxis } = plot._fullLayout;
@@ -36,7 +36,10 @@ def click_at(page, key, x, y):
     }"""
     spot = chart(page, key).evaluate(script, [x, y])
     chart(page, key).hover(position=spot)
-    chart(page, key).click(position=spot, delay=60)
+    box = chart(page, key).bounding_box()
+    left, top = box["x"] + spot["x"], box["y"] + spot["y"]
+    page.mouse.move(left + 1, top)
+    page.mouse.click(left, top, delay=60)
 
 
 def turn_to(page, title):

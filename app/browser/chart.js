@@ -168,6 +168,8 @@ class Chart {
         this.root.classList.add("zoomed");
       }
     });
+    // Plotly puts off a hover that follows another closely. If it comes due while the button is down, the click is lost.
+    plot.addEventListener("mousedown", () => Plotly.Fx.unhover(plot), { capture: true });
     plot.on("plotly_click", ({ points: [{ x, y, customdata, data }] }) => {
       if (!this.root.classList.contains("clickable")) return;
       const values = ArrayBuffer.isView(customdata) ? Array.from(customdata) : (customdata ?? null);
